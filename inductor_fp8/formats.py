@@ -1,0 +1,13 @@
+"""The number formats, and the constants of the quantization recipe."""
+
+import torch
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+MIN_AMAX = 1e-12
+"""The floor under a block's largest magnitude, which keeps the scale of an all-zero block positive."""
+
+
+def largest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max

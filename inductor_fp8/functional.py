@@ -1,0 +1,81 @@
+"""The public tensor functions: thin wrappers of `torch.ops.inductor_fp8`. `docs/operators.md` is their manual."""
+
+import torch
+from torch import Tensor
+
+from . import ops  # noqa: F401  (registers the operators)
+from .layout import PER_ROW, Block
+
+_operators = torch.ops.inductor_fp8
+
+
+def _as_tensor(scale: Tensor | float, like: Tensor) -> Tensor:
+    if isinstance(scale, Tensor):
+        return scale
+    # A fill, where torch.tensor would copy from the host and break CUDA graph capture.
+    return torch.full((1, 1), scale, dtype=torch.float32, device=like.device)
+
+
+def quantize(
+    x: Tensor,
+    block: Block = PER_ROW,
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    scale: Tensor | float | None = None,
+    amax_cap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `(q, scale)` with `x ~ q * scale`, one fp32 scale per block. The cast rounds to even and saturates.
+
+    Unless `scale` is given, it maps each block's largest magnitude, at most `amax_cap`, to the largest `dtype` value.
+    """
+    scale = None if scale is None else _as_tensor(scale, x)
+    return _operators.quantize.default(x, block, dtype, scale, amax_cap)
+
+
+def dequantize(
+    q: Tensor, scale: Tensor | float, block: Block = PER_ROW, *, out_dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
+    """Return `q * scale`, computed in fp32 and rounded once."""
+    return _operators.dequantize.default(q, _as_tensor(scale, q), block, out_dtype)
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | float,
+    scale_b: Tensor | float,
+    bias: Tensor | None = None,
+    *,
+    block_a: Block = PER_ROW,
+    block_b: Block = PER_ROW,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Return `(a * scale_a) @ (b * scale_b).T + bias` for FP8 `a` [..., K] and `b` [N, K].
+
+    The sum, the scales and the bias are fp32, and the result is rounded once.
+    """
+    scale_a, scale_b = _as_tensor(scale_a, a), _as_tensor(scale_b, b)
+    return _operators.scaled_mm.default(a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor | float,
+    bias: Tensor | None = None,
+    *,
+    weight_block: Block = PER_ROW,
+    input_block: Block | None = PER_ROW,
+    input_scale: Tensor | float | None = None,
+    amax_cap: float | None = None,
+) -> Tensor:
+    """`F.linear` with an FP8 weight: quantize `x` to e4m3, then `scaled_mm`. The result has the dtype of `x`.
+
+    With `input_block=None`, `x` is not quantized.
+    """
+    input_scale = None if input_scale is None else _as_tensor(input_scale, x)
+    weight_scale = _as_tensor(weight_scale, weight)
+    weight_only = input_block is None
+    return _operators.linear.default(
+        x, weight, weight_scale, bias, weight_block, PER_ROW if weight_only else input_block, input_scale, amax_cap, weight_only
+    )

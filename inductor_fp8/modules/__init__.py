@@ -1,0 +1,1 @@
+"""Layers that hold FP8 weights, and `convert`."""

@@ -1,0 +1,41 @@
+"""`dequantize`: FP8 and its scales, back to floats."""
+
+import torch
+from torch import Tensor
+
+from ..device import gpu_of
+from ..formats import FLOAT_DTYPES
+from ..layout import PER_ROW, Block, as_matrix, spread_scale
+from .checks import check_dtype, check_fp8, check_scale
+from .gradients import differentiate
+from .library import define
+
+
+def reference(q: Tensor, scale: Tensor, block: Block = PER_ROW, out_dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    values = as_matrix(q).float() * spread_scale(scale, q.shape, block)
+    return values.to(out_dtype).reshape(q.shape).contiguous()
+
+
+def _check(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> None:
+    check_fp8("q", q)
+    check_scale("scale", scale, q, "block", block)
+    check_dtype("out_dtype", out_dtype, FLOAT_DTYPES)
+
+
+def _compute(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> Tensor:
+    gpu = gpu_of(q.device)
+    if gpu is None or not gpu.has_fp8 or q.numel() == 0:
+        return reference(q, scale, block, out_dtype)
+    from ..kernels.quantize import launch_dequantize
+
+    return launch_dequantize(q, scale, block, out_dtype)
+
+
+operator = define(
+    "dequantize(Tensor q, Tensor scale, int[] block=[1, -1], ScalarType out_dtype=bfloat16) -> Tensor",
+    reference=reference,
+    check=_check,
+    compute=_compute,
+    fake=lambda q, scale, block, out_dtype: q.new_empty(q.shape, dtype=out_dtype),
+)
+differentiate(operator)

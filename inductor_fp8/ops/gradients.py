@@ -1,0 +1,54 @@
+"""Autograd registration in which no gradient goes silently missing."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .library import define
+
+
+def _raise_no_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, what: str) -> Tensor:
+    raise RuntimeError(f"{what} has no gradient. Detach it, or use fp8.linear, which has one for its input and bias.")
+
+
+# An operator, so that the error comes when backward runs: torch.compile traces backward even if nobody will run it.
+_no_gradient = define(
+    "_no_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str what) -> Tensor",
+    reference=_raise_no_gradient,
+    check=lambda *args: None,
+    compute=_raise_no_gradient,
+    fake=lambda grad, size, dtype, what: grad.new_empty(size, dtype=dtype),
+)
+
+
+def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
+    """Give each argument named in `formulas` its gradient, and make asking for any other an error.
+
+    A formula takes the output's gradient, followed by whichever of the operator's arguments it names. Only those are
+    kept for backward.
+    """
+    names = [argument.name for argument in operator._schema.arguments]
+    needs = {name: list(inspect.signature(formula).parameters)[1:] for name, formula in formulas.items()}
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        arguments = dict(zip(names, inputs, strict=True))
+        ctx.wanted = {name: (x.shape, x.dtype) for name, x in arguments.items() if getattr(x, "requires_grad", False)}
+        kept = {need: arguments[need] for name in ctx.wanted for need in needs.get(name, ())}
+        ctx.tensor_names = [name for name, value in kept.items() if isinstance(value, Tensor)]
+        ctx.save_for_backward(*(kept.pop(name) for name in ctx.tensor_names))
+        ctx.settings = kept
+
+    def backward(ctx: Any, grad: Tensor, *other_grads: Tensor) -> tuple[Tensor | None, ...]:
+        kept = ctx.settings | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
+        grads = {
+            name: formulas[name](grad, *(kept[need] for need in needs[name])).to(dtype)
+            if name in formulas
+            else _no_gradient(grad, shape, dtype, f"`{name}` of {operator.name()}")
+            for name, (shape, dtype) in ctx.wanted.items()
+        }
+        return tuple(grads.get(name) for name in names[: len(ctx.needs_input_grad)])
+
+    torch.library.register_autograd(operator, backward, setup_context=save)

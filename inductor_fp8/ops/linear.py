@@ -1,0 +1,70 @@
+"""`linear`: floats in, floats out, with an FP8 weight."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..layout import PER_ROW, PER_TENSOR, Block
+from . import dequantize, quantize, scaled_mm
+from .checks import check_floats, check_product, check_recipe, check_scale
+from .gradients import differentiate
+from .library import define
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    weight_block: Block = PER_ROW,
+    input_block: Block = PER_ROW,
+    input_scale: Tensor | None = None,
+    amax_cap: float | None = None,
+    weight_only: bool = False,
+    *,
+    quantize: Callable[..., tuple[Tensor, Tensor]] = quantize.reference,
+    multiply: Callable[..., Tensor] = scaled_mm.reference,
+) -> Tensor:
+    """The two steps are arguments, so that the eager and the compiled operator are this same composition."""
+    if weight_only:
+        one = x.new_ones((1, 1), dtype=torch.float32)
+        return scaled_mm.reference(x, weight, one, weight_scale, bias, PER_TENSOR, weight_block, x.dtype)
+    q, scale = quantize(x, input_block, torch.float8_e4m3fn, input_scale, amax_cap)
+    return multiply(q, weight, scale, weight_scale, bias, input_block, weight_block, x.dtype)
+
+
+def _check(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    weight_block: Block,
+    input_block: Block,
+    input_scale: Tensor | None,
+    amax_cap: float | None,
+    weight_only: bool,
+) -> None:
+    check_floats("x", x)
+    check_product("x", x, "weight", weight, bias)
+    check_scale("weight_scale", weight_scale, weight, "weight_block", weight_block)
+    check_recipe(x, input_block, input_scale, amax_cap, prefix="input_")
+    if weight_only and (input_scale is not None or amax_cap is not None):
+        raise ValueError("`input_scale` and `amax_cap` quantize `x`, which `input_block=None` turns off. Drop them.")
+
+
+def _input_gradient(grad: Tensor, weight: Tensor, weight_scale: Tensor, weight_block: Block) -> Tensor:
+    """Straight through the quantizer."""
+    return grad @ dequantize.operator(weight, weight_scale, weight_block, grad.dtype)
+
+
+operator = define(
+    "linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias=None, int[] weight_block=[1, -1],"
+    " int[] input_block=[1, -1], Tensor? input_scale=None, float? amax_cap=None, bool weight_only=False) -> Tensor",
+    reference=reference,
+    check=_check,
+    compute=functools.partial(reference, quantize=quantize.compute, multiply=scaled_mm.compute),
+    fake=lambda x, weight, *args: x.new_empty((*x.shape[:-1], weight.shape[0])),
+)
+differentiate(operator, x=_input_gradient, bias=scaled_mm.bias_gradient)

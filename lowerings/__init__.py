@@ -1,0 +1,5 @@
+"""Everything that touches Inductor."""
+
+
+def install() -> None:
+    pass
