@@ -2,7 +2,8 @@
 
 from . import config, inductor_hook
 from .functional import dequantize, linear, quantize, scaled_mm
+from .modules import Linear, convert
 
-__all__ = ["config", "dequantize", "linear", "quantize", "scaled_mm"]
+__all__ = ["Linear", "config", "convert", "dequantize", "linear", "quantize", "scaled_mm"]
 
 inductor_hook.install()

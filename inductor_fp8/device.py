@@ -21,9 +21,13 @@ class Gpu(NamedTuple):
         return self.capability >= (8, 9)
 
 
-@functools.cache
 def gpu_of(device: torch.device) -> Gpu | None:
     """The GPU behind `device` if our kernels run on it, and None where the references run instead."""
+    return _query(device)
+
+
+@functools.cache
+def _query(device: torch.device) -> Gpu | None:
     if device.type != "cuda" or torch.version.hip or importlib.util.find_spec("triton") is None:
         return None
     if not torch.cuda.is_available():  # fake tensors on a machine with no GPU

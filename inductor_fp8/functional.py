@@ -77,5 +77,13 @@ def linear(
     weight_scale = _as_tensor(weight_scale, weight)
     weight_only = input_block is None
     return _operators.linear.default(
-        x, weight, weight_scale, bias, weight_block, PER_ROW if weight_only else input_block, input_scale, amax_cap, weight_only
+        x,
+        weight,
+        weight_scale,
+        bias,
+        weight_block,
+        PER_ROW if weight_only else input_block,
+        input_scale,
+        amax_cap,
+        weight_only,
     )

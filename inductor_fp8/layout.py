@@ -5,7 +5,7 @@ scale; -1 is the whole extent, and edge tiles may be partial. Sizes may be symbo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -29,9 +29,16 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(matrix_shape(x.shape))
 
 
+def aligned_copy(x: Tensor) -> Tensor:
+    """`x` in fresh, contiguous memory, its rows padded with zeros to a multiple of 16."""
+    return F.pad(x.view(torch.uint8), (0, -x.shape[-1] % 16)).contiguous().view(x.dtype)
+
+
 def block_counts(shape: Sequence[int], block: Block) -> tuple[int, int]:
     """How many blocks there are down and across."""
-    down, across = (1 if step == WHOLE else ceil_div(size, step) for size, step in zip(matrix_shape(shape), block, strict=True))
+    down, across = (
+        1 if step == WHOLE else ceil_div(size, step) for size, step in zip(matrix_shape(shape), block, strict=True)
+    )
     return down, across
 
 
@@ -45,30 +52,47 @@ def is_single(scale: Tensor) -> bool:
     return all(isinstance(size, int) and size == 1 for size in scale.shape)
 
 
+def is_empty(x: Tensor) -> bool:
+    """A symbolic size counts as positive, which adds no guard."""
+    return any(isinstance(size, int) and size == 0 for size in x.shape)
+
+
 def is_row_scaled(scale: Tensor, block: Block) -> bool:
     """Whether there is one scale per row or one in all, so that it can be applied after a product's sum."""
     return is_single(scale) or tuple(block) in (PER_ROW, PER_TENSOR)
 
 
+def _padding(matrix: Tensor, block: Block) -> list[int]:
+    """What `F.pad` must add for the blocks to be whole: nothing, if that is certain without a guard."""
+    down, across = (0 if step in (1, WHOLE) else -size % step for size, step in zip(matrix.shape, block, strict=True))
+    return [0, across, 0, down] if any(not isinstance(size, int) or size for size in (down, across)) else []
+
+
+def _as_blocks(matrix: Tensor, block: Block) -> Tensor:
+    down, across = block_counts(matrix.shape, block)
+    rows, cols = (size if step == WHOLE else step for size, step in zip(matrix.shape, block, strict=True))
+    padding = _padding(matrix, block)
+    return (F.pad(matrix, padding) if padding else matrix).reshape(down, rows, across, cols)
+
+
 def block_amax(matrix: Tensor, block: Block) -> Tensor:
     """The largest magnitude in each block, as [blocks down, blocks across]. NaN wins; an empty block gives 0."""
-    down, across = block_counts(matrix.shape, block)
-    if any(isinstance(size, int) and size == 0 for size in matrix.shape):
-        return matrix.new_zeros(down, across)
-    rows, cols = (size if step == WHOLE else step for size, step in zip(matrix.shape, block, strict=True))
-    padding = (0, across * cols - matrix.shape[1], 0, down * rows - matrix.shape[0])
-    if any(not isinstance(amount, int) or amount for amount in padding):
-        matrix = F.pad(matrix, padding)
-    return torch.linalg.vector_norm(matrix.reshape(down, rows, across, cols), math.inf, dim=(1, 3))
+    if is_empty(matrix):
+        return matrix.new_zeros(block_counts(matrix.shape, block))
+    return torch.linalg.vector_norm(_as_blocks(matrix, block), math.inf, dim=(1, 3))
 
 
-def spread_scale(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
-    """The scale of every element of a tensor of `shape`, broadcastable to its [M, K] form."""
+def map_blocks(function: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, scale: Tensor, block: Block) -> Tensor:
+    """The pointwise `function` of each element of `matrix` and its block's scale."""
     if is_single(scale):
-        return scale.reshape(1, 1)
-    scale = scale.reshape(block_counts(shape, block))
-    for dim, (size, step) in enumerate(zip(matrix_shape(shape), block, strict=True)):
+        return function(matrix, scale.reshape(1, 1))
+    down, across = block_counts(matrix.shape, block)
+    if not _padding(matrix, block):
+        # In the shape that `block_amax` reduces, so that Inductor makes one kernel of the two.
+        return function(_as_blocks(matrix, block), scale.reshape(down, 1, across, 1)).reshape(matrix.shape)
+    scale = scale.reshape(down, across)
+    for dim, (size, step) in enumerate(zip(matrix.shape, block, strict=True)):
         if step not in (1, WHOLE):
-            # Not repeat_interleave and a slice: Inductor's CPU backend miscompiles that for partial blocks.
+            # Not a broadcast and a slice: Inductor's CPU backend miscompiles that for partial blocks.
             scale = scale.index_select(dim, torch.arange(size, device=scale.device) // step)
-    return scale
+    return function(matrix, scale)

@@ -1,5 +1,9 @@
-"""Everything that touches Inductor."""
+"""Everything that touches Inductor. Compile workers import parts of this package, so this module imports nothing."""
 
 
 def install() -> None:
-    pass
+    """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
+    from . import cache_key, decompositions, epilogue, gelu, gemm, takeover
+
+    for extension in (cache_key, epilogue, gemm, decompositions, gelu, takeover):
+        extension.install()

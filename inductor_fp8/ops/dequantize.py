@@ -5,15 +5,15 @@ from torch import Tensor
 
 from ..device import gpu_of
 from ..formats import FLOAT_DTYPES
-from ..layout import PER_ROW, Block, as_matrix, spread_scale
+from ..layout import PER_ROW, Block, as_matrix, map_blocks
 from .checks import check_dtype, check_fp8, check_scale
 from .gradients import differentiate
 from .library import define
 
 
 def reference(q: Tensor, scale: Tensor, block: Block = PER_ROW, out_dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    values = as_matrix(q).float() * spread_scale(scale, q.shape, block)
-    return values.to(out_dtype).reshape(q.shape).contiguous()
+    values = map_blocks(lambda values, scales: (values * scales).to(out_dtype), as_matrix(q).float(), scale, block)
+    return values.reshape(q.shape).contiguous()
 
 
 def _check(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> None:

@@ -27,22 +27,21 @@ def _untraced(function: Function) -> Function:
     return run
 
 
-def define(schema: str, *, reference: Function, check: Function, compute: Function, fake: Function) -> Any:
-    """Register an operator for every device, and return it.
-
-    The dispatcher drops trailing arguments that equal their defaults. Those of `reference` fill them in again, so
-    that `check`, and after it `compute` or `fake`, always get them all.
-    """
+def with_all_arguments(reference: Function, function: Function) -> Function:
+    """The dispatcher drops trailing arguments that equal their defaults. Fill them in again from `reference`'s."""
     count, defaults = reference.__code__.co_argcount, reference.__defaults__ or ()
+    return lambda *args: function(*args, *defaults[len(defaults) + len(args) - count :])
+
+
+def define(schema: str, *, reference: Function, check: Function, compute: Function, fake: Function) -> Any:
+    """Register an operator for every device, and return it. `check` runs before `compute` and before `fake`."""
 
     def checked(function: Function) -> Function:
         def run(*args: Any) -> Any:
-            if len(args) < count:
-                args += defaults[len(args) - count :]
             check(*args)
             return function(*args)
 
-        return run
+        return with_all_arguments(reference, run)
 
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, _untraced(checked(compute)), "CompositeExplicitAutograd")

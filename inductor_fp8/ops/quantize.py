@@ -7,10 +7,14 @@ from torch import Tensor
 
 from ..device import gpu_of
 from ..formats import FP8_DTYPES, MIN_AMAX, largest
-from ..layout import PER_ROW, Block, as_matrix, block_amax, scale_shape, spread_scale
+from ..layout import PER_ROW, Block, as_matrix, block_amax, map_blocks, scale_shape
 from .checks import check_dtype, check_floats, check_recipe
 from .gradients import differentiate
 from .library import define
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.clamp(-largest(dtype), largest(dtype)).to(dtype)
 
 
 def reference(
@@ -21,17 +25,18 @@ def reference(
     amax_cap: float | None = None,
     *,
     divide: Callable[[Tensor, Tensor], Tensor] = torch.div,
+    cast: Callable[[Tensor, torch.dtype], Tensor] = _cast,
 ) -> tuple[Tensor, Tensor]:
-    """`divide` must round correctly, which a compiler's own division may not."""
-    matrix, limit = as_matrix(x).float(), largest(dtype)
+    """`divide` and `cast` must round correctly, which a compiler's own may not."""
+    matrix = as_matrix(x).float()
     if scale is None:
         amax = block_amax(matrix, block).clamp(max=amax_cap or torch.inf).clamp(min=MIN_AMAX)
         # By a tensor: on a GPU, torch divides by a Python number by multiplying with its reciprocal.
-        scale = divide(amax, torch.full_like(amax, limit)).reshape(scale_shape(x.shape, block))
+        scale = divide(amax, torch.full_like(amax, largest(dtype))).reshape(scale_shape(x.shape, block))
     else:
         scale = scale.clone(memory_format=torch.contiguous_format)
-    q = divide(matrix, spread_scale(scale, x.shape, block)).clamp(-limit, limit)
-    return q.to(dtype).reshape(x.shape).contiguous(), scale
+    q = map_blocks(lambda values, scales: cast(divide(values, scales), dtype), matrix, scale, block)
+    return q.reshape(x.shape).contiguous(), scale
 
 
 def _check(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None, amax_cap: float | None) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..device import gpu_of
 from ..formats import FLOAT_DTYPES
-from ..layout import PER_ROW, Block, as_matrix, is_row_scaled, spread_scale
+from ..layout import PER_ROW, Block, as_matrix, is_empty, is_row_scaled, map_blocks
 from .checks import check_dtype, check_fp8, check_product, check_scale
 from .gradients import differentiate
 from .library import define
@@ -22,12 +22,11 @@ def reference(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     left, right = as_matrix(a).float(), b.float()
-    left_scale, right_scale = spread_scale(scale_a, a.shape, block_a), spread_scale(scale_b, b.shape, block_b)
     with torch.autocast(a.device.type, enabled=False):
         if is_row_scaled(scale_a, block_a) and is_row_scaled(scale_b, block_b):
-            product = (left @ right.T) * left_scale * right_scale.T
+            product = (left @ right.T) * scale_a.reshape(scale_a.numel(), 1) * scale_b.flatten()
         else:
-            product = (left * left_scale) @ (right * right_scale).T
+            product = map_blocks(torch.mul, left, scale_a, block_a) @ map_blocks(torch.mul, right, scale_b, block_b).T
     if bias is not None:
         product = product + bias.float()
     return product.to(out_dtype).reshape(*a.shape[:-1], b.shape[0])
@@ -52,9 +51,8 @@ def _check(
 
 def has_kernel(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, block_a: Block, block_b: Block) -> bool:
     """Whether a GEMM kernel computes this product. If not, the reference does."""
-    is_empty = any(isinstance(size, int) and size == 0 for size in (*a.shape, *b.shape))
     row_scaled = is_row_scaled(scale_a, block_a) and is_row_scaled(scale_b, block_b)
-    return gpu_of(a.device) is not None and row_scaled and not is_empty
+    return gpu_of(a.device) is not None and row_scaled and not is_empty(a) and not is_empty(b)
 
 
 def compute(

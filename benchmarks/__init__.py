@@ -1,0 +1,1 @@
+"""Times the plugin beside its peers. Run `python -m benchmarks --help`."""

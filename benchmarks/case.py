@@ -1,0 +1,58 @@
+"""What a benchmark is made of."""
+
+import importlib
+import logging
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import inductor_fp8 as fp8
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make_inputs: Callable[[], tuple[Any, ...]]
+    make_candidates: Callable[[], dict[str, Function]]
+    """Column name -> function of the inputs. Ours are named "ours ..."."""
+    expected: Function
+    tolerance: float
+    """Of the relative error's norm. Every candidate is checked before it is timed."""
+    moved_bytes: int
+    """The least that must pass through device memory."""
+    flops: int = 0
+    has_limit: bool = True
+    on_host: bool = False
+    """Time the calls with the host's clock, without a CUDA graph."""
+
+
+def compiled(function: Function, *, takeover: bool = True, dynamic: bool = False) -> Function:
+    """`torch.compile`, with a Dynamo cache of its own. `takeover=False` gives stock's code for stock's operators."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    own = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    optimised = torch.compile(own, dynamic=None if dynamic else False)
+
+    def run(*args: Any) -> Any:
+        fp8.config.takeover = takeover
+        return optimised(*args)
+
+    return run
+
+
+def has_peer(module: str) -> bool:
+    logging.disable(logging.WARNING)  # FBGEMM warns at length about its version table
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        return False
+    finally:
+        logging.disable(logging.NOTSET)
+    return True

@@ -1,0 +1,53 @@
+"""Turns results into the tables and the chart of `docs/performance.md`."""
+
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from .suites import SUITES
+
+COLUMNS = ["suite", "case", "candidate", "microseconds"]
+_CHARTED = {"many-rows": "_scaled_mm", "epilogues": "stock compiled", "few-rows": "_scaled_mm"}
+
+
+def _times(results: pd.DataFrame, suite: str) -> pd.DataFrame:
+    rows = results[results.suite == suite]
+    return rows.pivot_table("microseconds", "case", "candidate", sort=False).rename_axis(None, axis="columns")
+
+
+def table(results: pd.DataFrame, suite: str) -> str:
+    """Microseconds, and then each peer's time over our compiled one's."""
+    times = _times(results, suite)
+    cells = times.map("{:.1f}".format)
+    for peer in (peer for peer in SUITES[suite].peers if peer in times):
+        ratios = times[peer] / times["ours compiled"]
+        cells[f"vs {peer}"] = ratios.map("{:.2f}x".format)
+        cells.loc["geometric mean", f"vs {peer}"] = f"**{geometric_mean(ratios.dropna()):.2f}x**"
+    return cells.fillna("").replace(["nan", "nanx"], "").to_markdown(disable_numparse=True)
+
+
+def _chart(results: pd.DataFrame, path: Path) -> None:
+    charted = {suite: peer for suite, peer in _CHARTED.items() if suite in set(results.suite)}
+    times = {suite: _times(results, suite) for suite in charted}
+    figure = Figure(figsize=(8, 1.5 + 0.24 * sum(map(len, times.values()))), layout="constrained")
+    panels = figure.subplots(len(charted), sharex=True, squeeze=False, height_ratios=[*map(len, times.values())])
+    for panel, (suite, peer) in zip(panels[:, 0], charted.items(), strict=True):
+        speed = (times[suite][peer] / times[suite]["ours compiled"])[::-1]
+        panel.bar_label(panel.barh(speed.index, speed), fmt="%.2fx", padding=2)
+        panel.axvline(1, color="black", linewidth=1)
+        panel.margins(x=0.1, y=0.02)
+        panel.set_title(f"{suite.replace('-', ' ')}: speed relative to {peer}", loc="left")
+    figure.savefig(path, dpi=110)
+
+
+def write(results: pd.DataFrame, page: Path) -> None:
+    """Refill each `<!-- suite -->` ... `<!-- end -->` of `page`, and draw the chart beside it."""
+    text = page.read_text()
+    for suite in results.suite.unique():
+        text = re.sub(rf"(?s)(<!-- {suite} -->\n).*?(<!-- end -->)", rf"\g<1>{table(results, suite)}\n\g<2>", text)
+    page.write_text(text)
+    if set(_CHARTED) & set(results.suite):
+        _chart(results, page.with_suffix(".png"))

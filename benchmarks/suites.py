@@ -1,0 +1,29 @@
+"""The benchmarks, by the name of their table in `docs/performance.md`."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from . import conversion, gemm, models
+from .case import Case
+
+
+class Suite(NamedTuple):
+    cases: Callable[[], Iterable[Case]]
+    peers: tuple[str, ...]
+    """The columns that the table states our speed against."""
+
+
+SUITES = {
+    "many-rows": Suite(lambda: gemm.plain(gemm.MANY_ROWS), ("_scaled_mm", "FBGEMM fast")),
+    "many-rows-drawn": Suite(lambda: gemm.plain(gemm.drawn_sizes(1, 8, 2048, 16384)), ("_scaled_mm", "FBGEMM fast")),
+    "epilogues": Suite(gemm.epilogues, ("stock compiled",)),
+    "few-rows": Suite(lambda: gemm.plain(gemm.FEW_ROWS), ("_scaled_mm", "FBGEMM")),
+    "few-rows-drawn": Suite(lambda: gemm.plain(gemm.drawn_sizes(2, 10, 1, 64)), ("_scaled_mm", "FBGEMM")),
+    "middle-rows": Suite(
+        lambda: gemm.plain([(256, 4096, 4096), (1024, 4096, 4096), *gemm.drawn_sizes(3, 14, 65, 2047)]), ("_scaled_mm",)
+    ),
+    "takeover": Suite(gemm.takeovers, ("stock",)),
+    "conversion": Suite(conversion.throughput, ("copy",)),
+    "launch": Suite(lambda: [*gemm.launch_cost(), *conversion.launch_cost()], ()),
+    "models": Suite(models.cases, ("bf16", "torchao")),
+}

@@ -1,0 +1,59 @@
+"""Which tiles each program of the persistent Hopper GEMM computes, in what order.
+
+The output is cut into bands of 128 rows. A tile is BANDS bands high. With two, an odd last band and the tiles of a
+last wave that would leave half of the GPU idle are computed one band at a time.
+"""
+
+import triton
+import triton.language as tl
+
+from .gemm_common import tile_position
+
+
+@triton.jit
+def _whole_tile_origin(
+    tile: tl.tensor, down: tl.tensor, across: tl.tensor, BANDS: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    row, col = tile_position(tile, down, across)
+    return row * (128 * BANDS), col * BLOCK_N
+
+
+@triton.jit
+def for_each_tile(
+    work: tl.constexpr, arguments: tl.tuple, sizes: tl.tuple, BANDS: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """Call `turn = work(arguments, sizes, row, col, turn, bands_done, is_last, bands)` for this program's tiles.
+
+    Returns the first row and column of the last band, and the number of bands done.
+    """
+    me, programs = tl.program_id(0), tl.num_programs(0)
+    bands, across = tl.cdiv(sizes[0], 128), tl.cdiv(sizes[1], BLOCK_N)
+    down = bands // BANDS
+    whole, odd = down * across, bands % BANDS * across
+
+    # Split the last wave's tiles unless that would take exactly as long. Otherwise the idle programs take the odd band.
+    last_wave = whole % programs
+    halves = 2 * last_wave + odd
+    is_split = (BANDS == 2) & ((halves <= programs) | (halves > 2 * programs))
+    split, busy = tl.where(is_split, last_wave, 0), tl.where(is_split, 0, last_wave)
+    whole -= split
+    singles, step = tl.where(me >= busy, 2 * split + odd, 0), programs - busy
+    first_single = tl.maximum(me - busy, 0)
+
+    row, col, turn, bands_done = me * 0, me * 0, me * 0, me * 0
+    for tile in range(me, whole, programs):
+        row, col = _whole_tile_origin(tile, down, across, BANDS, BLOCK_N)
+        is_last = (tile + programs >= whole) & (first_single >= singles)
+        turn = work(arguments, sizes, row, col, turn, bands_done, is_last, BANDS)
+        row += 128 * (BANDS - 1)
+        bands_done += BANDS
+    if BANDS == 2:
+        for single in range(first_single, singles, step):
+            if single < 2 * split:
+                row, col = _whole_tile_origin(whole + single // 2, down, across, BANDS, BLOCK_N)
+                row += single % 2 * 128
+            else:
+                row, col = me * 0 + down * 256, (single - 2 * split) * BLOCK_N
+            turn = work(arguments, sizes, row, col, turn, bands_done, single + step >= singles, 1)
+            bands_done += 1
+    return row, col, bands_done

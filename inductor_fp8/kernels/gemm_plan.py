@@ -1,0 +1,178 @@
+"""Chooses a GEMM kernel and its tiles. Pure functions: no GPU is needed, and nothing is timed at run time.
+
+The costs are in microseconds, fitted to an H100.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ..device import Gpu
+from ..layout import ceil_div
+
+FEW_ROWS = 64
+"""With a dynamic row count, one graph serves up to this many rows, and another the rest."""
+
+MOST_TUNED_SIZE = 2**31 - 512  # TMA coordinates are 32-bit
+
+_SHARED_MEMORY = 224 * 1024  # of 227 KB; barriers and the scales' change of layout take the rest
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    is_aligned: bool
+    """Both operands satisfy `has_aligned_rows`, and the tuned kernels are trusted."""
+
+
+class FewRows(NamedTuple):
+    block_m: int
+    block_n: int
+    slices: int
+    stages: int
+
+    @property
+    def warps(self) -> int:
+        return self.block_n * self.slices // 16
+
+    def programs(self, m: int, n: int) -> int:
+        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
+
+
+class Hopper(NamedTuple):
+    bands: int
+    block_n: int
+    stages: int
+    slots: int
+    registers: int
+
+    @property
+    def warps(self) -> int:
+        return 4  # the storer's; the other roles add their own
+
+    def programs(self, m: int, n: int) -> int:
+        """How many could have work. The launch caps it at one per multiprocessor."""
+        return ceil_div(m, 128) * ceil_div(n, self.block_n)
+
+
+class Portable(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    a_exponent_bits: int
+    """0 where the hardware multiplies FP8. Otherwise the operand arrives as bytes and is decoded."""
+    b_exponent_bits: int
+
+    @property
+    def warps(self) -> int:
+        return 4
+
+    def programs(self, m: int, n: int) -> int:
+        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
+
+
+Config = FewRows | Hopper | Portable
+
+# (bands, block_n) -> the time for 128 of K. Small tiles do not keep up: they wait for the L2 and for each product.
+HOPPER_STEP_COSTS = {(2, 128): 0.76, (1, 128): 0.39, (1, 64): 0.25}
+# With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
+FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
+PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (128, 64, 64)]
+
+
+def has_aligned_rows(k: int, row_stride: int, k_stride: int, address: int) -> bool:
+    """TMA and asynchronous copies move 16 contiguous bytes at a time."""
+    return k_stride == 1 and row_stride >= k and k % 16 == 0 and row_stride % 16 == 0 and address % 16 == 0
+
+
+def is_worth_aligning(m: int, n: int, k: int, gpu: Gpu) -> bool:
+    """Whether copying the operands to aligned rows costs less than the portable kernel's bytewise loads."""
+    return gpu.is_hopper and max(m, 64) * n * k >= 1 << 25
+
+
+def hopper_config(bands: int, block_n: int, out_dtype: torch.dtype, has_heavy_epilogue: bool = False) -> Hopper:
+    # A slow storer needs room for a whole tile, or the multipliers wait for it. That costs a stage.
+    slots = bands if has_heavy_epilogue and out_dtype.itemsize == 2 else 1
+    outbox = slots * 128 * block_n * out_dtype.itemsize
+    stages = min(8, (_SHARED_MEMORY - outbox) // ((128 * bands + block_n) * 128))
+    return Hopper(bands, block_n, stages, slots, 208 if bands == 1 else 216 if has_heavy_epilogue else 224)
+
+
+def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
+    slices = max(1, 64 // block_n)
+    config = FewRows(block_m, block_n, slices, stages=0)
+    # Leave room for the programs that share a multiprocessor, or else for one of the next kernel.
+    sharing = max(2, ceil_div(config.programs(problem.m, problem.n), gpu.multiprocessors))
+    fitting = _SHARED_MEMORY // (sharing * slices * (block_m + block_n) * 128)
+    stages = (
+        8 if fitting >= 8 else 6 if fitting >= 6 or config.programs(problem.m, problem.n) <= gpu.multiprocessors else 4
+    )
+    return config._replace(stages=4 if problem.k <= 4 * slices * 128 else stages)
+
+
+def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> Portable:
+    bits = (
+        0 if gpu.has_fp8 else 5 if dtype == torch.float8_e5m2 else 4 for dtype in (problem.a_dtype, problem.b_dtype)
+    )
+    return Portable(*tile, *bits)
+
+
+def _hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
+    bands_each = math.ceil(config.programs(problem.m, problem.n) / gpu.multiprocessors)
+    # A two-band config computes a lone band too, but with too few stages to hide the latency.
+    step = HOPPER_STEP_COSTS[config[:2]] * (bands_each / config.bands + 0.04 * (bands_each % config.bands))
+    return 3.3 + ceil_div(problem.k, 128) * step + 0.1 * bands_each
+
+
+def _few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
+    programs = config.programs(problem.m, problem.n)
+    k = ceil_div(problem.k, 128 * config.slices) * 128 * config.slices
+    # A multiprocessor's asynchronous copies bring in about 52 KB a microsecond.
+    loading = ceil_div(programs, gpu.multiprocessors) * (config.block_m + config.block_n) * k / 52e3
+    # Over a long K, programs that share weights drift apart, and each fetches them from DRAM.
+    drift = 1.02 if config.block_m < problem.m and problem.k > 8192 else 1.0
+    return 2.0 + loading * drift + 1e-3 * config.slices + 2e-3 * programs
+
+
+def _plan_hopper(problem: Problem, gpu: Gpu) -> Hopper:
+    configs = (hopper_config(*tile, problem.out_dtype) for tile in HOPPER_STEP_COSTS)
+    return min(configs, key=lambda config: _hopper_cost(config, problem, gpu))
+
+
+def _plan_few_rows(problem: Problem, gpu: Gpu, widest: int = 128) -> FewRows:
+    configs = (few_rows_config(m, n, problem, gpu) for m, n in FEW_ROWS_TILES if n <= widest)
+    return min(configs, key=lambda config: _few_rows_cost(config, problem, gpu))
+
+
+def _can_tune(problem: Problem, gpu: Gpu) -> bool:
+    return gpu.is_hopper and problem.is_aligned and max(problem[:3]) <= MOST_TUNED_SIZE
+
+
+def plan(problem: Problem, gpu: Gpu) -> Config:
+    if not _can_tune(problem, gpu):
+        return portable_config(PORTABLE_TILES[0 if problem.m <= 32 else 1 if problem.m <= 512 else 2], problem, gpu)
+    few_rows, hopper = _plan_few_rows(problem, gpu), _plan_hopper(problem, gpu)
+    if problem.m <= FEW_ROWS or _few_rows_cost(few_rows, problem, gpu) < _hopper_cost(hopper, problem, gpu):
+        return few_rows
+    return hopper
+
+
+def plan_dynamic(problem: Problem, gpu: Gpu) -> list[tuple[int | None, Config]]:
+    """For all row counts on the same side of `FEW_ROWS` as `problem.m`: (most rows, config), the last for any number.
+
+    The configs belong to one kernel and agree in their warps, so one launch can choose among them.
+    """
+    if not _can_tune(problem, gpu):
+        return [(None, plan(problem._replace(m=16 if problem.m <= FEW_ROWS else 1024), gpu))]
+    if problem.m <= FEW_ROWS:
+        by_rows = {_plan_few_rows(problem._replace(m=rows), gpu, widest=64): rows for rows in (16, 32, FEW_ROWS)}
+        *smaller, last = by_rows
+        return [*((by_rows[config], config) for config in smaller), (None, last)]
+    narrow, large = hopper_config(1, 64, problem.out_dtype), _plan_hopper(problem._replace(m=1 << 16), gpu)
+    one_wave = gpu.multiprocessors // ceil_div(problem.n, 64) * 128
+    return [(one_wave, narrow), (None, large)] if one_wave and narrow != large else [(None, large)]

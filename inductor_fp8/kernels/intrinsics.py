@@ -1,0 +1,59 @@
+"""Instructions and small functions that Triton lacks. They work in Triton and in Gluon kernels."""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from .. import ptx
+
+_EXACT_QUOTIENT, _EXACT_RECIPROCAL = tl.constexpr(ptx.EXACT_QUOTIENT), tl.constexpr(ptx.EXACT_RECIPROCAL)
+_ROUND_TO_E4M3, _ROUND_TO_E5M2 = tl.constexpr(ptx.ROUND_TO_E4M3), tl.constexpr(ptx.ROUND_TO_E5M2)
+_FAST_RECIPROCAL = tl.constexpr(ptx.FAST_RECIPROCAL)
+
+
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """With programmatic dependent launch, a kernel starts before the one ahead of it ends. Until this returns it
+    must not touch global memory: even its own output may be memory that the previous kernel still uses."""
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def let_next_kernel_start() -> None:
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_to_l2(pointer: tl.tensor, mask: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+        "=r,l,r",
+        [pointer, mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _run(CODE: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(CODE, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def encode_fp8(x: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The correctly rounded fp32 `x / scale`, rounded once more to FP8, saturating."""
+    operands = (x, scale, _run(_EXACT_RECIPROCAL, scale))
+    quotient = tl.inline_asm_elementwise(_EXACT_QUOTIENT, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+    if not cuda_capability_geq(9):
+        quotient = _run(_ROUND_TO_E5M2 if DTYPE.is_fp8e5() else _ROUND_TO_E4M3, quotient)
+    return quotient.to(DTYPE)
+
+
+@triton.jit
+def tanh_without_branches(x: tl.tensor) -> tl.tensor:
+    """Within 3e-7, relatively. libdevice branches between two such forms, which keeps elements from overlapping."""
+    square = x * x
+    series = ((0.01564024016 * square - 0.05223096535) * square + 0.1331351846) * square - 0.3333262205
+    far = 1 - 2 * _run(_FAST_RECIPROCAL, 1 + tl.exp2(tl.abs(x) * 2.885390082))
+    return tl.where(square < 0.36, x * tl.fma(series, square, 1.0), tl.where(x < 0, -far, far))

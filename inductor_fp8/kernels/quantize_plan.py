@@ -1,0 +1,53 @@
+"""Tiles for the quantize and dequantize kernels. Pure functions of the sizes."""
+
+import math
+from typing import NamedTuple
+
+from ..layout import WHOLE, Block
+
+_TILE = 4096  # elements for four warps: enough loads in flight for each thread
+_ON_CHIP = 32768  # 32 fp32 registers for each of 1024 threads
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+class OnePass(NamedTuple):
+    """A program holds `blocks` whole blocks, padded to `rows` x `cols`, so that it reads them only once."""
+
+    blocks: int
+    rows: int
+    cols: int
+
+    @property
+    def warps(self) -> int:
+        return max(1, math.prod(self) // 1024)
+
+
+class Elementwise(NamedTuple):
+    """A program takes `rows` x (`runs` * `run`) elements. Each run lies under one scale."""
+
+    rows: int
+    runs: int
+    run: int
+
+
+def block_extent(m: int, k: int, block: Block) -> tuple[int, int]:
+    rows, cols = (size if step == WHOLE else min(step, size) for size, step in zip((m, k), block, strict=True))
+    return rows, cols
+
+
+def plan_one_pass(m: int, k: int, block: Block) -> OnePass | None:
+    """None for blocks that do not fit on chip, or are too tall and narrow to be read in whole sectors."""
+    rows, cols = map(_power_of_two, block_extent(m, k, block))
+    if rows * cols > _ON_CHIP or (rows > 1 and cols < min(k, 16)):
+        return None
+    return OnePass(max(1, _TILE // (rows * cols)), rows, cols)
+
+
+def plan_elementwise(k: int, block: Block) -> Elementwise:
+    # A width that divides K wastes no lanes, as long as it still spans whole cache lines.
+    width = math.gcd(k, 1024) if k % 128 == 0 else min(_power_of_two(k), 256)
+    run = width if block[1] == WHOLE else math.gcd(block[1], width)
+    return Elementwise(_TILE // width, width // run, run)

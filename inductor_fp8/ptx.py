@@ -1,0 +1,30 @@
+"""Inline PTX that the eager kernels and the Inductor lowerings share."""
+
+# Triton's `/` is approximate, and `div.rn` is a subroutine with a slow path for every zero. With a correctly rounded
+# reciprocal, one multiplication and two FMAs give the correctly rounded quotient (Markstein). Both sides are first
+# scaled by the signed power of two that brings the divisor near 1, so that no reciprocal overflows.
+_NORMALISE = (
+    ".reg .b32 power; .reg .f32 factor, divisor; and.b32 power, {0}, 0x7F800000; sub.s32 power, 0x7F000000, power;"
+    " max.s32 power, power, 0x00800000; copysign.f32 factor, {0}, power; mul.rn.f32 divisor, {0}, factor;"
+)
+
+EXACT_RECIPROCAL = "{ " + _NORMALISE.format("$1") + " rcp.rn.f32 $0, divisor; }"
+"""divisor -> the third operand of `EXACT_QUOTIENT`."""
+
+EXACT_QUOTIENT = (
+    "{ " + _NORMALISE.format("$2") + " .reg .f32 x, guess, excess, refined; .reg .pred special;"
+    " mul.rn.f32 x, $1, factor; mul.rn.f32 guess, x, $3; neg.f32 x, x; fma.rn.f32 excess, guess, divisor, x;"
+    " neg.f32 excess, excess; fma.rn.f32 refined, excess, $3, guess;"
+    # Refining turns an infinity into NaN, and there the guess is already right.
+    " setp.nan.f32 special, refined, refined; selp.f32 $0, guess, refined, special; }"
+)
+"""(x, divisor, reciprocal) -> x / divisor, correctly rounded unless the quotient is below 1e-30."""
+
+_ROUND_TO_FP8 = (
+    "{{ .reg .b16 codes, low, high; .reg .b32 halves; cvt.rn.satfinite.{0}x2.f32 codes, $1, $1;"
+    " cvt.rn.f16x2.{0}x2 halves, codes; mov.b32 {{low, high}}, halves; cvt.f32.f16 $0, low; }}"
+)
+ROUND_TO_E4M3, ROUND_TO_E5M2 = _ROUND_TO_FP8.format("e4m3"), _ROUND_TO_FP8.format("e5m2")
+"""fp32 -> the nearest FP8 value, as fp32. On sm_89 Triton converts by way of fp16, which would round twice."""
+
+FAST_RECIPROCAL = "rcp.approx.ftz.f32 $0, $1;"

@@ -1,0 +1,86 @@
+"""The operators that Inductor compiles from their references, and so fuses with their neighbours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import decomposition
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from inductor_fp8.device import gpu_of
+from inductor_fp8.kernels import gemm_plan
+from inductor_fp8.layout import Block, aligned_copy, matrix_shape
+from inductor_fp8.ops import dequantize, linear, quantize, scaled_mm
+from inductor_fp8.ops.library import with_all_arguments
+
+from .arithmetic import divide_exactly, round_to
+
+
+def _inductor_has_fp8(device: torch.device) -> bool:
+    """Elsewhere it cannot convert FP8, or we know no exact division, and the eager operator is called."""
+    gpu = gpu_of(device)
+    return device.type == "cpu" if gpu is None else gpu.has_fp8
+
+
+def _cast_on_gpu(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """With no clamp, since the GPU's conversion saturates."""
+    gpu = gpu_of(values.device)
+    return (values if gpu and gpu.capability >= (9, 0) else round_to(values, dtype)).to(dtype)
+
+
+def _quantize(x: Tensor, *recipe: Any) -> Any:
+    if not _inductor_has_fp8(x.device):
+        return NotImplemented
+    on_gpu = {"cast": _cast_on_gpu} if x.is_cuda else {}
+    return quantize.reference(round_to(x, x.dtype), *recipe, divide=divide_exactly, **on_gpu)
+
+
+def _dequantize(q: Tensor, *arguments: Any) -> Any:
+    return dequantize.reference(q, *arguments) if _inductor_has_fp8(q.device) else NotImplemented
+
+
+def _needs_copy(x: Tensor) -> bool:
+    """Judged by K alone: a copy that only moved the data would be optimised away."""
+    k, k_stride = x.shape[-1], x.stride(-1)
+    return (isinstance(k, int) and k % 16 != 0) or not (isinstance(k_stride, int) and k_stride == 1)
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    block_a: Block,
+    block_b: Block,
+    out_dtype: torch.dtype,
+) -> Any:
+    scaling = (scale_a, scale_b, bias, block_a, block_b)
+    gpu, m, (n, k) = gpu_of(a.device), matrix_shape(a.shape)[0], b.shape
+    # Inductor drops the mask of a store to a constant address, so a template cannot have a one-element result.
+    if not scaled_mm.has_kernel(a, b, scale_a, scale_b, block_a, block_b) or statically_known_true(m * n == 1):
+        if not _inductor_has_fp8(a.device):
+            return NotImplemented
+        return round_to(scaled_mm.reference(a, b, *scaling, torch.float32), out_dtype).to(out_dtype)
+    if (_needs_copy(a) or _needs_copy(b)) and gpu and isinstance(n, int) and isinstance(k, int):
+        if gemm_plan.is_worth_aligning(m if isinstance(m, int) else 1024, n, k, gpu):
+            a, b = (aligned_copy(x) if _needs_copy(x) else x for x in (a, b))
+            return scaled_mm.operator(a, b, *scaling, out_dtype)
+    return NotImplemented  # `gemm` lowers it
+
+
+def _linear(x: Tensor, *arguments: Any) -> Any:
+    if not _inductor_has_fp8(x.device):
+        return NotImplemented
+    return linear.reference(x, *arguments, quantize=quantize.operator, multiply=scaled_mm.operator)
+
+
+def install() -> None:
+    for module, decompose in (
+        (quantize, _quantize),
+        (dequantize, _dequantize),
+        (scaled_mm, _scaled_mm),
+        (linear, _linear),
+    ):
+        decomposition.decompositions[module.operator] = with_all_arguments(module.reference, decompose)
+    decomposition.fast_random_decomps.cache_clear()

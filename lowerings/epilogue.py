@@ -1,0 +1,126 @@
+"""Which pointwise work fuses into a GEMM, and how it is written there."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.triton import TritonKernelOverrides, TritonScheduling
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+
+from . import sizes
+
+_CHEAP = frozenset(
+    """
+    abs add and_ bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil constant
+    copysign eq floor fma ge gt identity index_expr isinf isnan le load logical_and logical_not logical_or logical_xor
+    lt maximum minimum mul ne neg or_ relu round sign signbit square store sub to_dtype to_dtype_bitcast trunc
+    value_expr where xor
+    """.split()
+)
+_STRAIGHT = frozenset(
+    """
+    check_bounds erf exp exp2 floordiv indirect_indexing inline_asm_elementwise log log2 masked mod reciprocal rsqrt
+    sigmoid tanh truediv truncdiv
+    """.split()
+)
+_BRANCHING = frozenset(
+    """
+    acos acosh asin asinh atan atan2 atanh cos cosh div_rn erfc erfinv expm1 fmod hypot lgamma log10 log1p pow remainder
+    sin sinh sqrt tan
+    """.split()
+)
+"""libdevice branches in these, so that a thread's elements cannot overlap."""
+
+KNOWN_OPERATIONS = _CHEAP | _STRAIGHT | _BRANCHING
+"""What Gluon is known to compile. Anything else runs as its own kernel."""
+
+
+class GemmBuffer(ir.TritonTemplateBuffer):
+    """The result of one of our GEMM kernels."""
+
+
+class HopperBuffer(GemmBuffer):
+    """The result of the Hopper kernel."""
+
+
+class EpilogueOverrides(TritonKernelOverrides):
+    @staticmethod
+    def tanh(x: Any) -> str:
+        return f"tanh_without_branches({x})" if x.dtype == torch.float32 else TritonKernelOverrides.tanh(x)
+
+
+def _operations(nodes: Iterable[Any]) -> Counter[str]:
+    blocks = (block for node in nodes for block in (node._body.root_block, *node._body.subblocks.values()))
+    return Counter(step.target for block in blocks for step in block.graph.nodes if step.op == "call_method")
+
+
+def is_heavy(nodes: Iterable[Any]) -> bool:
+    """Whether the epilogue does more than a ReLU or a cast would, so that storing a tile takes a while."""
+    operations = _operations(nodes)
+    return operations["load"] > 1 or not operations.keys() <= _CHEAP or operations.total() > 8
+
+
+def _suits_hopper(gemm: Any, nodes: Iterable[Any]) -> bool:
+    operations = _operations(nodes)
+    if not operations.keys() <= KNOWN_OPERATIONS:
+        return False
+    # With one warp for each scheduler, a branching function takes about as long as 4096 of K. Where a tile's K loop
+    # cannot hide that, a kernel of its own is faster, unless the result is so small that the launch costs more.
+    branching = sum(operations[name] for name in _BRANCHING)
+    k, elements = sizes.hint(gemm.inputs[0].get_size()[1]), sizes.hint(gemm.get_numel())
+    return k >= 4096 * branching or elements <= 1 << 20
+
+
+def reads_only_gemms(names: Iterable[str]) -> bool:
+    """Whether pointwise work that reads these buffers is sure to be ready when its last GEMM is."""
+    computed = [V.graph.try_get_buffer(name) for name in names if name not in V.graph.graph_inputs]
+    return bool(computed) and all(isinstance(buffer, GemmBuffer) for buffer in computed)
+
+
+def _allows_vertical(first: Any, second: Any) -> bool:
+    gemm = first.get_template_node()
+    if isinstance(gemm, HopperBuffer):
+        return _suits_hopper(gemm, [*first.get_nodes()[1:], *second.get_nodes()])
+    # Inductor serves templates last, when a reduction would already have taken their epilogue.
+    is_epilogue = (
+        gemm is None and not first.is_reduction() and reads_only_gemms(d.name for d in first.unmet_dependencies)
+    )
+    return not (is_epilogue and second.is_reduction())
+
+
+def _allows_horizontal(first: Any, second: Any) -> bool:
+    """Work that does not need the product would only hold up the storer."""
+    return not any(isinstance(node.get_template_node(), HopperBuffer) for node in (first, second))
+
+
+def _restricted(can_fuse: Any, allows: Any) -> Any:
+    return lambda scheduling, first, second, *args, **kwargs: (
+        allows(first, second) and can_fuse(scheduling, first, second, *args, **kwargs)
+    )
+
+
+def _with_merged_loops(shared_data: Any) -> Any:
+    """A GEMM writes [M, N] and its consumer may read [batch, tokens, N]. Inductor sees that they are the same for any
+    producer but a template."""
+
+    def merged(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> int:
+        if isinstance(first.get_template_node(), GemmBuffer):
+            written = {access.normalize() for access in first.read_writes.writes if isinstance(access, MemoryDep)}
+            for read in second.read_writes.reads:
+                if isinstance(read, MemoryDep) and read.normalize() in written:
+                    return scheduler.dep_size_hint(read)
+        return shared_data(scheduler, first, second, *args, **kwargs)
+
+    return merged
+
+
+def install() -> None:
+    scheduler: Any = Scheduler
+    scheduler.shared_data_after_reordering_loop = _with_merged_loops(scheduler.shared_data_after_reordering_loop)
+    scheduling: Any = TritonScheduling
+    scheduling.can_fuse_vertical = _restricted(scheduling.can_fuse_vertical, _allows_vertical)
+    scheduling.can_fuse_horizontal = _restricted(scheduling.can_fuse_horizontal, _allows_horizontal)

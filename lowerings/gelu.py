@@ -1,0 +1,99 @@
+"""A cheaper GELU for the epilogue of a GEMM with a 16-bit result.
+
+libdevice's erf and tanh take longer than a short K loop. These forms need one exponential, and never subtract nearly
+equal numbers, so they stay within one unit in the last place even in the negative tail, where torch's own do not.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.pattern_matcher import CallFunction, Ignored, KeywordArg, Match, register_graph_pattern
+from torch._inductor.virtualized import ops
+from torch.fx import Node
+
+from inductor_fp8 import ptx
+from inductor_fp8.device import gpu_of
+from inductor_fp8.ops import scaled_mm
+
+from .arithmetic import define_pointwise, run_ptx
+
+aten = torch.ops.aten
+_CONVERT = torch.ops.prims.convert_element_type.default
+_PASSING_ON = (_CONVERT, aten.view.default, aten.reshape.default)
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+# log2 of the normal distribution's tail beyond t, highest power first. A minimax fit: the tail's relative error is
+# 3e-4 up to t = 5.8, where fp16 ends, and 2.4e-3 up to 13.5, where bf16 does. Past that it only falls further.
+_LOG2_TAIL = (
+    -4.47842069e-07, 2.35578500e-05, -5.17605920e-04, 6.28649862e-03, -4.78901193e-02, -4.66114849e-01, -1.14802563, -1.0,
+)  # fmt: skip
+
+
+def _constant(value: float) -> Any:
+    return ops.constant(value, torch.float32)
+
+
+def _erf_form(x: Any) -> Any:
+    distance, zero, one = ops.abs(x), _constant(0.0), _constant(1.0)
+    tail = ops.exp2(functools.reduce(lambda total, term: total * distance + term, map(_constant, _LOG2_TAIL)))
+    return x * ops.where(ops.lt(x, zero), tail, one - tail)
+
+
+def _tanh_form(x: Any) -> Any:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    linear = -2 * math.log2(math.e) * _TANH_SCALE
+    exponent = x * (x * x * _constant(linear * _TANH_CUBIC) + _constant(linear))
+    return x * run_ptx(ptx.FAST_RECIPROCAL, _constant(1.0) + ops.exp2(exponent))
+
+
+def _lower(x: Any, approximate: str, dtype: torch.dtype) -> Any:
+    form = _tanh_form if approximate == "tanh" else _erf_form
+    gelu = lambda value: ops.to_dtype(form(ops.to_dtype(value, torch.float32)), dtype)  # noqa: E731
+    return lowering.make_pointwise(gelu, override_return_dtype=dtype)(x)
+
+
+# One operator that ends in 16 bits: Inductor would cut so long an expression in two, at an fp32 temporary.
+_gelu = define_pointwise(
+    "gelu(Tensor x, str approximate, ScalarType dtype) -> Tensor",
+    lambda x, approximate, dtype: torch.nn.functional.gelu(x.float(), approximate=approximate).to(dtype),
+    _lower,
+)
+
+
+def _patterns() -> list[tuple[Any, str]]:
+    mul, add = (functools.partial(CallFunction, operator) for operator in (aten.mul.Tensor, aten.add.Tensor))
+    x = KeywordArg("x")
+    # torch's decomposition multiplies, and Transformers' "gelu_new" calls pow.
+    cubes = (mul(mul(x, x), x), CallFunction(aten.pow.Tensor_Scalar, x, 3.0))
+    curves = [(CallFunction(aten.erf.default, mul(x, 0.7071067811865476)), "none")]
+    curves += [(CallFunction(aten.tanh.default, mul(add(x, mul(c, _TANH_CUBIC)), _TANH_SCALE)), "tanh") for c in cubes]
+    forms = [(mul(mul(x, 0.5), add(curve, 1)), approximate) for curve, approximate in curves]
+    return [*forms, *((CallFunction(_CONVERT, form, Ignored()), approximate) for form, approximate in forms)]
+
+
+def _is_sixteen_bit_epilogue(match: Match) -> bool:
+    source = match.kwargs["x"]
+    while getattr(source, "target", None) in _PASSING_ON:
+        source = source.args[0]
+    return (
+        getattr(source, "target", None) is scaled_mm.operator
+        and gpu_of(source.meta["val"].device) is not None
+        and match.output_node().meta["val"].dtype in _SIXTEEN_BITS
+    )
+
+
+def _replace(approximate: str, match: Match, x: Node) -> None:
+    dtype = match.output_node().meta["val"].dtype
+    match.replace_by_example(lambda x: _gelu(x, approximate, dtype), [x])
+
+
+def install() -> None:
+    for pattern, approximate in _patterns():
+        # After the takeovers, so that their GEMMs count too.
+        register = register_graph_pattern(pattern, _is_sixteen_bit_epilogue, pass_dict=pass_patterns[1])
+        register(functools.partial(_replace, approximate))

@@ -1,0 +1,118 @@
+"""Replaces `torch._scaled_mm` and `F.scaled_mm` in compiled graphs, where ours was timed faster."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._inductor import config as inductor_config
+from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.operator_schemas import normalize_function
+
+from inductor_fp8 import config
+from inductor_fp8.device import gpu_of
+from inductor_fp8.formats import FLOAT_DTYPES, FP8_DTYPES
+from inductor_fp8.kernels.gemm_plan import FEW_ROWS
+from inductor_fp8.layout import is_single
+from inductor_fp8.ops import scaled_mm
+
+from . import compat
+
+aten = torch.ops.aten
+
+
+class _Call(NamedTuple):
+    """The arguments that matter, as nodes."""
+
+    a: Node
+    b_transposed: Node
+    scale_a: Node
+    scale_b: Node
+    bias: Node | None
+    fast_accumulation: bool
+
+
+def is_faster(m: int, k: int, per_tensor: bool, fast_accumulation: bool) -> bool:
+    """Whether we beat torch at this size on an H100. `docs/performance.md` has the timings."""
+    if per_tensor:  # cuBLASLt, which has more tile shapes than we do
+        return m <= 32
+    return not fast_accumulation or m <= 256 or k <= 1024
+
+
+def _read_call(node: Node) -> _Call | None:
+    normalized = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
+    if normalized is None:
+        return None
+    given = normalized.kwargs
+    scales = [given["scale_a"], given["scale_b"]]
+    if node.target is aten._scaled_mm_v2.default:
+        recipes = (list(given["recipe_a"]), list(given["recipe_b"]))
+        is_plain = not (any(given["swizzle_a"]) or any(given["swizzle_b"]) or given["contraction_dim"])
+        if recipes not in (([0], [0]), ([1], [1])) or not is_plain:  # ScalingType.TensorWise, RowWise
+            return None
+        scales = [scale[0] for scale in scales]
+    elif given["scale_result"] is not None:
+        return None
+    return _Call(given["input"], given["mat2"], scales[0], scales[1], given["bias"], given["use_fast_accum"])
+
+
+def _has_shape(x: Tensor, *shape: int) -> bool:
+    return x.dim() == len(shape) and all(map(statically_known_true, map(lambda p, q: p == q, x.shape, shape)))
+
+
+def _rows_to_expect(m: Any) -> int:
+    """A dynamic size is judged by the most rows that the graph will serve."""
+    if isinstance(m, int):
+        return m
+    return FEW_ROWS if not free_unbacked_symbols(m) and compat.hint_of(m) <= FEW_ROWS else 1 << 30
+
+
+def _should_take_over(match: Match) -> bool:
+    call = _read_call(match.output_node())
+    # Asynchronous tensor parallelism looks for torch's own operator later, to overlap it with communication.
+    if not config.takeover or call is None or inductor_config._micro_pipeline_tp:
+        return False
+    a, b, scale_a, scale_b, bias = (node and node.meta["val"] for node in call[:5])
+    (m, k), n, gpu = a.shape, b.shape[1], gpu_of(a.device)
+    per_tensor = is_single(scale_a) and is_single(scale_b)
+    if not (
+        gpu is not None
+        and gpu.has_fp8
+        and {a.dtype, b.dtype} <= set(FP8_DTYPES)
+        and scale_a.dtype == scale_b.dtype == torch.float32
+        and match.output_node().meta["val"].dtype in FLOAT_DTYPES
+        and (per_tensor or (_has_shape(scale_a, m, 1) and _has_shape(scale_b, 1, n)))
+        and (bias is None or (bias.dtype in FLOAT_DTYPES and _has_shape(bias, n)))
+        and all(x is None or x.device == a.device for x in (b, scale_a, scale_b, bias))
+    ):
+        return False
+    if config.takeover_everywhere:
+        return True
+    from inductor_fp8.kernels.trust import tuned_kernels_work  # imports Triton
+
+    return (
+        gpu.is_hopper
+        and not free_unbacked_symbols((a, b))
+        and is_faster(_rows_to_expect(m), compat.hint_of(k), per_tensor, call.fast_accumulation)
+        and tuned_kernels_work(a.device)
+    )
+
+
+def _take_over(match: Match, *args: Any, **kwargs: Any) -> None:
+    call = _read_call(match.output_node())
+    assert call is not None
+    out_dtype = match.output_node().meta["val"].dtype
+
+    def ours(a: Tensor, b_transposed: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None) -> Tensor:
+        scales = scale_a.reshape(-1, 1), scale_b.reshape(-1, 1)
+        return scaled_mm.operator(a, b_transposed.T, *scales, bias, out_dtype=out_dtype)
+
+    match.replace_by_example(ours, [node for node in call[:5] if node is not None])
+
+
+def install() -> None:
+    compat.make_scaled_mm_v2_traceable()
+    for operator in (aten._scaled_mm.default, aten._scaled_mm_v2.default):
+        register_graph_pattern(CallFunctionVarArgs(operator), _should_take_over, pass_dict=pass_patterns[0])(_take_over)

@@ -1,0 +1,77 @@
+"""The suite runs in three modes, each in its own process, because two of them replace parts of Triton and torch.
+
+native       the CPU, and the GPU if there is one
+interpreter  the tests that take `device`, with the Triton kernels interpreted on the CPU
+offline      `tests/offline`: CUDA code is generated and compiled for a pretend GPU
+"""
+
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mode", choices=("native", "interpreter", "offline"), default="native")
+
+
+def pytest_configure(config):
+    mode = config.getoption("mode")
+    if mode == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"
+        from support import interpreter
+
+        interpreter.install()
+    elif mode == "offline":
+        from support import offline
+
+        offline.install()
+
+
+def pytest_generate_tests(metafunc):
+    """`device` is every device; `kernel_device` is only one on which the Triton kernels run."""
+    cuda = pytest.param("cuda", marks=pytest.mark.gpu)
+    is_interpreted = metafunc.config.getoption("mode") == "interpreter"
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", ["cpu"] if is_interpreted else ["cpu", cuda])
+    if "kernel_device" in metafunc.fixturenames:
+        metafunc.parametrize("kernel_device", ["cpu"] if is_interpreted else [cuda])
+
+
+def _belongs_to(item, mode):
+    if "offline" in item.path.parts[-2:]:
+        return mode == "offline"
+    if mode == "interpreter":
+        return bool({"device", "kernel_device"} & set(item.fixturenames)) and not item.get_closest_marker("native")
+    return mode == "native"
+
+
+def pytest_collection_modifyitems(config, items):
+    import torch
+
+    items[:] = [item for item in items if _belongs_to(item, config.getoption("mode"))]
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    import torch
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    yield
+    torch.cuda.empty_cache()  # other workers share the GPU
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def interface(request):
+    """Wraps a function for one of the ways in which users call it."""
+    import torch
+
+    if request.param == "eager":
+        return lambda function: function
+    return lambda function: torch.compile(
+        lambda *args, **kwargs: function(*args, **kwargs), fullgraph=True, dynamic=False
+    )

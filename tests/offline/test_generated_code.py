@@ -1,0 +1,168 @@
+"""What Inductor emits for an H100: which kernels, what is fused into them, and what is taken over."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import offline
+from support.epilogues import COMMON
+from support.oracle import E4M3, operands
+
+import inductor_fp8 as fp8
+from inductor_fp8.kernels import trust
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def with_epilogue(function, size=(4096, 3072, 768), **options):
+    examples = (*operands(*size, "meta"), meta(*size[:2]))
+    return offline.generate(lambda *args: function(fp8.scaled_mm(*args[:5]), args[5]), *examples, **options)
+
+
+def launches(code):
+    return re.findall(r"(\w+)\.run\(", code)
+
+
+@pytest.mark.parametrize("name", [name for name in COMMON if name != "heads"])
+def test_common_epilogues_fuse_into_the_hopper_kernel(name):
+    code, _ = with_epilogue(COMMON[name])
+    assert len(launches(code)) == 1 and "hopper_gemm(" in code
+    assert code.count("= empty_strided_cuda(") <= (2 if name == "two outputs" else 1)
+    machine_code = offline.machine_code(offline.compile_kernels(code)[0])
+    assert machine_code.count("WARPGROUP.DEPBAR") <= machine_code.count("QGMMA") // 4
+
+
+def test_a_residual_is_prefetched():
+    assert "prefetch_to_l2(in_" in with_epilogue(COMMON["residual"])[0]
+    assert "prefetch_to_l2(in_" not in with_epilogue(COMMON["broadcasts"])[0]
+
+
+UNARY = """
+    abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc erfinv exp exp2 expm1 floor lgamma log log10 log1p log2
+    neg reciprocal relu round rsqrt sigmoid sign signbit sin sinh sqrt square tan tanh trunc isinf isnan logical_not
+"""
+BINARY = """
+    add sub mul div pow atan2 copysign fmod hypot remainder maximum minimum eq ne lt le gt ge logical_and logical_or
+    logical_xor floor_divide
+"""
+INTEGER = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift floor_divide remainder fmod"
+GROUPS = {
+    "unary": lambda y, r: [getattr(torch, name)(y) for name in UNARY.split()],
+    "binary": lambda y, r: [getattr(torch, name)(y, r) for name in BINARY.split()],
+    "integer": lambda y, r: [getattr(torch, name)(~y.int(), r.int()) for name in INTEGER.split()],
+    "other": lambda y, r: [
+        torch.div(y.int(), r.int(), rounding_mode="trunc"),
+        y.double().tanh().sigmoid(),
+        torch.addcmul(y, y, r),
+        y.to(E4M3),
+        fp8.quantize(y, scale=0.5)[0],
+        *(function(y) for function in (F.mish, F.elu, F.softplus, F.hardswish, F.leaky_relu, torch.nan_to_num)),
+    ],
+}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_gluon_compiles_whatever_is_let_into_an_epilogue(group):
+    with torch._inductor.config.patch(max_fusion_size=200):
+        code, _ = with_epilogue(GROUPS[group], size=(1024, 1024, 4096))
+    assert "hopper_gemm(" in code and "_tem_" in launches(code)[-1], "nothing is left to run after the GEMM"
+    assert offline.compile_kernels(code)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, r: torch.bucketize(y, r[0]),
+        lambda y, r: torch.special.i0(y),
+        lambda y, r: y.sin(),  # slower inside than after, with so short a K
+    ],
+)
+def test_other_work_gets_its_own_kernel(function):
+    code, _ = with_epilogue(function)
+    assert len(launches(code)) == 2 and "hopper_gemm(" in code
+    assert len(offline.compile_kernels(code)) == 2
+
+
+def test_an_mlp_block_is_two_quantizers_and_two_gemms():
+    def block(x, norm, up, up_scale, down, down_scale):
+        return x + fp8.linear(F.gelu(fp8.linear(F.rms_norm(x, (1024,), norm), up, up_scale)), down, down_scale)
+
+    weights = (operands(1, *shape, "meta")[1::2] for shape in ((4096, 1024), (1024, 4096)))
+    code, _ = offline.generate(block, meta(4, 1024, 1024), meta(1024), *(x for pair in weights for x in pair))
+    assert ["_tem_" in name for name in launches(code)] == [False, True, False, True]
+    assert "libdevice.exp2" in code.split("_store(result")[1].split("_prefetch(rows")[0], "GELU is in the first GEMM"
+
+
+@pytest.mark.parametrize(("rows", "kernel", "variants"), [(16, "few_rows", 3), (4096, "hopper", 2)])
+def test_dynamic_rows_choose_tiles_inside_one_kernel(rows, kernel, variants):
+    code, guards = with_epilogue(COMMON["residual"], (rows, 4096, 4096), dynamic_rows=(0, 2, 5))
+    assert len(launches(code)) == 1 and code.count(f"{kernel}_gemm(") == variants
+    (symbol,) = set().union(*(guard.free_symbols for guard in guards))
+    served = [m for m in (2, 64, 65, 8192) if all(guard.subs(symbol, m) for guard in guards)]
+    assert served == ([2, 64] if rows == 16 else [65, 8192])
+    assert offline.compile_kernels(code)[0].metadata.shared <= 232448
+
+
+def test_descriptors_can_be_made_on_the_device():
+    with torch._inductor.config.patch(benchmark_kernel=True):
+        code, _ = with_epilogue(COMMON["relu"])
+    assert "describe_on_host" not in code
+    assert "tensormap.replace" in offline.compile_kernels(code)[0].asm["ptx"]
+
+
+def test_a_large_awkward_product_is_padded_for_the_tuned_kernel():
+    assert "hopper_gemm(" in with_epilogue(COMMON["relu"], (4096, 3072, 1000))[0]
+
+
+def test_other_gpus(capability):
+    capability((8, 9))
+    code, _ = offline.generate(fp8.quantize, meta(64, 256))
+    assert "cvt.rn.satfinite.e4m3x2.f32" in offline.compile_kernels(code)[0].asm["ptx"]
+    code, _ = with_epilogue(COMMON["gelu"])
+    assert "portable_gemm(" in code and len(offline.compile_kernels(code)) == 1
+    capability((8, 0))
+    assert "torch.ops.inductor_fp8.scaled_mm.default(" in with_epilogue(COMMON["gelu"])[0]
+
+
+def stock_code(size, per_tensor=False, fast=False):
+    def stock(a, b, scale_a, scale_b, bias):
+        scales = (scale_a[0], scale_b[0]) if per_tensor else (scale_a, scale_b.T)
+        return F.gelu(torch._scaled_mm(a, b.T, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=fast))
+
+    return offline.generate(stock, *operands(*size, "meta"))[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "per_tensor", "fast", "is_ours"),
+    [
+        ((4096, 4096, 4096), False, False, True),
+        ((4096, 4096, 4096), False, True, False),
+        ((4096, 4096, 768), False, True, True),
+        ((16, 4096, 4096), False, True, True),
+        ((16, 4096, 4096), True, False, True),
+        ((1200, 4096, 4096), True, False, False),
+    ],
+)
+def test_takeover_follows_the_timings(size, per_tensor, fast, is_ours):
+    code = stock_code(size, per_tensor, fast)
+    assert ("_gemm(" in code, "extern_kernels._scaled_mm" in code) == (is_ours, not is_ours)
+    assert len(launches(code)) == 1
+
+
+def test_takeover_is_off_when_switched_off_or_on_other_gpus_unless_asked_for(monkeypatch, capability):
+    with monkeypatch.context() as patch:
+        patch.setattr(fp8.config, "takeover", False)
+        assert "inductor_fp8" not in stock_code((4096, 4096, 4096))
+    capability((8, 9))
+    assert "inductor_fp8" not in stock_code((4096, 4096, 4096))
+    monkeypatch.setattr(fp8.config, "takeover_everywhere", True)
+    assert "portable_gemm(" in stock_code((4096, 4096, 4096))
+
+
+def test_untrusted_kernels_give_way(monkeypatch):
+    monkeypatch.setattr(trust, "tuned_kernels_work", lambda device: False)
+    assert "portable_gemm(" in with_epilogue(COMMON["relu"])[0]
+    assert "inductor_fp8" not in stock_code((4096, 4096, 4096))

@@ -1,0 +1,76 @@
+"""Every kernel compiles, for each GPU that it is meant for, to the instructions that make it fast."""
+
+import pytest
+import torch
+from support import offline
+from support.oracle import E4M3, E5M2, operands
+
+import inductor_fp8 as fp8
+from inductor_fp8 import device
+from inductor_fp8.kernels import gemm, gemm_plan, launch
+
+H100 = device.Gpu((9, 0), 132)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Eager calls on CPU tensors compile their kernels for the pretend GPU, into this list, and launch nothing."""
+    kernels, query = [], device._query
+
+    def compile_only(self, *tensors):
+        kernels.append(self._kernel.warmup(*tensors, *self._arguments, grid=self._grid, **self._options))
+
+    monkeypatch.setattr(launch.Launch, "__call__", compile_only)
+    monkeypatch.setattr(device, "_query", lambda where: query(torch.device("cuda")))
+    gemm._prepare.cache_clear()
+    yield kernels
+    gemm._prepare.cache_clear()
+    gemm.tuned_kernels_work.cache_clear()
+
+
+def assert_fits(kernel):
+    assert kernel.metadata.shared <= 232448
+    assert "STL" not in offline.machine_code(kernel), "registers spill"
+
+
+@pytest.mark.parametrize("tile", gemm_plan.HOPPER_STEP_COSTS, ids=str)
+@pytest.mark.parametrize(("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)])
+def test_hopper(compiled, monkeypatch, tile, dtype, is_heavy):
+    monkeypatch.setattr(gemm_plan, "plan", lambda *args: gemm_plan.hopper_config(*tile, dtype, is_heavy))
+    fp8.scaled_mm(*operands(32, 32, 32, "cpu"), out_dtype=dtype)
+    code = offline.machine_code(compiled[0])
+    assert compiled[0].metadata.shared <= 232448
+    assert all(instruction in code for instruction in ("QGMMA", "UTMALDG", "USETMAXREG", "STG.E.128"))
+    # When ptxas runs out of registers it waits for each tensor-core instruction, and not for each four.
+    assert code.count("WARPGROUP.DEPBAR") <= code.count("QGMMA") // 4
+
+
+@pytest.mark.parametrize("tile", gemm_plan.FEW_ROWS_TILES, ids=str)
+def test_few_rows(compiled, monkeypatch, tile):
+    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_plan.few_rows_config(*tile, problem, gpu))
+    fp8.scaled_mm(*operands(8, 16, 8192, "cpu"))
+    assert_fits(compiled[0])
+    assert all(instruction in offline.machine_code(compiled[0]) for instruction in ("QGMMA", "LDGSTS.E.BYPASS.128"))
+
+
+@pytest.mark.parametrize("gpu", [(8, 0), (8, 9), (9, 0), (10, 0)], ids=str)
+@pytest.mark.parametrize("tile", gemm_plan.PORTABLE_TILES, ids=str)
+def test_portable(compiled, capability, monkeypatch, gpu, tile):
+    capability(gpu)
+    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_plan.portable_config(tile, problem, gpu))
+    fp8.scaled_mm(*operands(32, 32, 256, "cpu", E4M3, E5M2))
+    assert_fits(compiled[0])
+    assert compiled[0].metadata.shared <= 101376, "the most that an sm_89 GPU has"
+    assert "MMA" in offline.machine_code(compiled[0])
+    assert "arith.addf" in compiled[0].asm["ttgir"], "partial products are added outside the tensor cores"
+
+
+@pytest.mark.parametrize("gpu", [(8, 9), (9, 0), (10, 0)], ids=str)
+@pytest.mark.parametrize(("width", "block"), [(768, (1, -1)), (32768, (1, -1)), (512, (1, 128)), (512, (128, 128)), (512, (-1, -1))])
+def test_quantize_and_dequantize(compiled, capability, gpu, width, block):
+    capability(gpu)
+    fp8.dequantize(*fp8.quantize(torch.empty(256, width, dtype=torch.bfloat16), block), block)
+    for kernel in compiled:
+        assert_fits(kernel)
+    assert "LDG.E.128" in offline.machine_code(compiled[-2])
+    assert "cvt.rn.satfinite.e4m3x2.f32" in compiled[-2].asm["ptx"], "one rounding, straight from fp32"

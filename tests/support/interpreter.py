@@ -1,0 +1,98 @@
+"""Runs the Triton kernels and Inductor's templates on CPU tensors, as if the CPU were an H100 without Gluon.
+
+TRITON_INTERPRET must be set before Triton is imported.
+"""
+
+import math
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from . import offline, ptx
+
+_TORCH_DTYPES = {
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
+    tl.bfloat16: torch.bfloat16,
+    tl.float16: torch.float16,
+    tl.float32: torch.float32,
+}
+
+
+def _convert(data, source, target, rounding=None):
+    """As the GPU converts: to nearest even, and saturating for FP8. The interpreter's own does neither."""
+    dtype = _TORCH_DTYPES[target]
+    values = torch.frombuffer(bytearray(data.tobytes()), dtype=_TORCH_DTYPES[source]).float()
+    if dtype.itemsize == 1:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype).view(torch.uint8).numpy().view(f"u{dtype.itemsize}").reshape(data.shape)
+
+
+def _inline_asm(asm, constraints, args, dtype, is_pure, pack, **unused):
+    args = [
+        tl.core.to_tensor(x, _semantic=interpreter.interpreter_semantic) if not hasattr(x, "handle") else x
+        for x in args
+    ]
+    result = ptx.evaluate(getattr(asm, "value", asm), np.broadcast_arrays(*(x.handle.data for x in args)))
+    is_block = any(x.type.is_block() for x in args)
+    return tl.tensor(
+        interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype
+    )
+
+
+def _patch_interpreter():
+    interpreter._convert_float = _convert
+    patch_tensor, patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
+
+    def patch_tensor_index(tensor, scope):  # NumPy 2.4 no longer converts a one-element array to an int
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def patch_inline_asm(language, scope):
+        patch_core(language, scope)
+        scope.set_attr(language, "inline_asm_elementwise", _inline_asm)
+
+    interpreter._patch_lang_tensor, interpreter._patch_lang_core = patch_tensor_index, patch_inline_asm
+    interpreter.InterpreterBuilder.create_fma = lambda self, a, b, c: interpreter.TensorHandle(
+        (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
+    )
+
+
+def _patch_inductor():
+    from torch._functorch import config as functorch_config
+    from torch._inductor import config, graph
+    from torch._inductor.runtime import triton_helpers
+
+    config.cpu_backend, config.compile_threads = "triton", 1
+    config.fx_graph_cache = functorch_config.enable_autograd_cache = False
+    graph.should_assume_input_aligned = lambda x: x.storage_offset() * x.itemsize % 16 == 0  # as on a GPU
+    triton_helpers.set_driver_to_cpu = lambda: None
+
+    def lifted(function):
+        def apply(x):
+            return tl.tensor(
+                interpreter.TensorHandle(function(torch.from_numpy(x.handle.data.copy())).numpy(), x.handle.dtype),
+                x.type,
+            )
+
+        return apply
+
+    for name in ("erf", "exp", "exp2", "rsqrt", "tanh"):
+        setattr(triton_helpers.libdevice, name, lifted(getattr(torch, name)))
+
+
+def install():
+    assert triton.knobs.runtime.interpret
+    offline.install_driver()
+    _patch_interpreter()
+    _patch_inductor()
+
+    from inductor_fp8 import device
+    from inductor_fp8.kernels import gemm_plan, trust
+
+    device._query = lambda where: device.Gpu((9, 0), 132) if where.type == "cpu" else None
+    trust._TESTED_VERSIONS = ("", "")
+    gemm_plan._hopper_cost = lambda *args: math.inf
