@@ -31,14 +31,14 @@ class Case:
     """Time the calls with the host's clock, without a CUDA graph."""
 
 
-def compiled(function: Function, *, takeover: bool = True, dynamic: bool = False) -> Function:
+def compiled(function: Function, *, takeover: bool = True) -> Function:
     """`torch.compile`, with a Dynamo cache of its own. `takeover=False` gives stock's code for stock's operators."""
 
     def call(*args: Any) -> Any:
         return function(*args)
 
     own = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    optimised = torch.compile(own, dynamic=None if dynamic else False)
+    optimised = torch.compile(own, dynamic=False)
 
     def run(*args: Any) -> Any:
         fp8.config.takeover = takeover

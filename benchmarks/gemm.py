@@ -53,17 +53,20 @@ def _ours(*inputs: Any) -> Tensor:
     return fp8.scaled_mm(*inputs[:5])
 
 
-def _stock(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor, *extra: Any, fast: bool = False) -> Tensor:
+def _stock(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor, *extra: Any, fast: bool = False
+) -> Tensor:
     return torch._scaled_mm(a, b.T, scale_a, scale_b.T, bias, out_dtype=BF16, use_fast_accum=fast)
 
 
 def _with_dynamic_rows(function: Function) -> Function:
-    optimised = compiled(function, dynamic=True)
+    optimised = compiled(function)
 
-    def run(*inputs: Any) -> Any:
-        for rows in (inputs[0], inputs[2]):
+    def run(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Any:
+        a, scale_a = a.detach(), scale_a.detach()  # the mark must not reach the other candidates
+        for rows in (a, scale_a):
             torch._dynamo.maybe_mark_dynamic(rows, 0)
-        return optimised(*inputs)
+        return optimised(a, b, scale_a, *rest)
 
     return run
 
@@ -109,7 +112,14 @@ def epilogues() -> Iterator[Case]:
     for size in MANY_ROWS:
         for name, epilogue in EPILOGUES.items():
             make_inputs = functools.partial(_inputs, size, with_other=name == "residual")
-            yield _case(name, size, make_inputs, functools.partial(_epilogue_candidates, epilogue), _then(_exact, epilogue), 0.005)
+            yield _case(
+                name,
+                size,
+                make_inputs,
+                functools.partial(_epilogue_candidates, epilogue),
+                _then(_exact, epilogue),
+                0.005,
+            )
 
 
 def _per_tensor_inputs(size: Size) -> tuple[Any, ...]:
@@ -136,7 +146,9 @@ def takeovers() -> Iterator[Case]:
 def launch_cost() -> Iterator[Case]:
     for size in [(16, 256, 256), (1024, 1024, 256)]:
         make_inputs = functools.partial(_inputs, size, with_floats=True)
-        yield Case(f"scaled_mm {'x'.join(map(str, size))}", make_inputs, _host_candidates, _exact, 0.04, 1, on_host=True)
+        yield Case(
+            f"scaled_mm {'x'.join(map(str, size))}", make_inputs, _host_candidates, _exact, 0.04, 1, on_host=True
+        )
 
 
 def _host_candidates() -> dict[str, Function]:

@@ -16,7 +16,9 @@ def _llama() -> nn.Module:
     import transformers
 
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    return transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=1000, use_cache=False))
+    return transformers.LlamaModel(
+        transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=1000, use_cache=False)
+    )
 
 
 def _bert() -> nn.Module:
@@ -66,4 +68,6 @@ def cases() -> Iterator[Case]:
     ):
         expected = lambda x, architecture=architecture: _build(architecture)(x)  # noqa: E731
         # Random weights amplify FP8's noise far more than trained ones. The weights alone overflow the L2.
-        yield Case(name, make_inputs, functools.partial(_candidates, architecture), expected, 0.35, 1 << 30, has_limit=False)
+        yield Case(
+            name, make_inputs, functools.partial(_candidates, architecture), expected, 0.35, 1 << 30, has_limit=False
+        )

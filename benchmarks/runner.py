@@ -43,7 +43,9 @@ def _work(suites: list[str], worker: int, workers: int, all_compiled: Any, gpu: 
 
 def run(suites: list[str], workers: int) -> list[Row]:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("spawn")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that importing leaves CUDA uninitialised, and forking works
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._inductor.compile_fx", __name__])
     with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
         shared = manager.Barrier(workers), manager.Lock()
         jobs = [pool.submit(_work, suites, worker, workers, *shared) for worker in range(workers)]

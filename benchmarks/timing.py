@@ -1,6 +1,7 @@
 """Checks and times one case's candidates."""
 
 import functools
+import math
 import statistics
 import time
 from typing import Any
@@ -11,12 +12,13 @@ from torch.utils._pytree import tree_leaves
 from .case import Case, Function
 
 _ROTATED_BYTES = 200e6  # four times the L2
-_ROUNDS = 7
+_BYTES_A_GRAPH = 1.5e9  # long enough that starting the graph does not count
+_ROUNDS = 5
 FP8_FLOPS = 1979e12  # an H100 SXM's datasheet figure, dense
 
 
 def check(case: Case, candidates: dict[str, Function]) -> dict[str, Function]:
-    """Run each candidate once, which also compiles it. A peer that refuses the case is dropped; a wrong result raises."""
+    """Run each candidate once, which compiles it. A peer that refuses the case is dropped; a wrong result raises."""
     inputs = case.make_inputs()
     expected = case.expected(*inputs).float()
     working = {}
@@ -58,7 +60,7 @@ def _capture(candidate: Function, calls: list[tuple[Any, ...]], pool: Any, strea
 
 def _replay(graph: torch.cuda.CUDAGraph, calls: int) -> float:
     torch.cuda.synchronize()
-    time.sleep(0.01)  # the card throttles under long GEMMs; each candidate starts equally rested
+    time.sleep(0.005)  # the card throttles under long GEMMs; each candidate starts equally rested
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
     torch.cuda._sleep(500_000)  # hides the graph's launch
     start.record()
@@ -75,7 +77,8 @@ def measure(case: Case, candidates: dict[str, Function]) -> dict[str, float]:
         timers = {name: functools.partial(_on_host, candidate, inputs) for name, candidate in candidates.items()}
     else:
         sets = [case.make_inputs() for _ in range(min(32, max(2, int(_ROTATED_BYTES / case.moved_bytes) + 1)))]
-        calls, pool, stream = sets * max(1, 4 // len(sets)), torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        calls = sets * math.ceil(min(64, max(4, _BYTES_A_GRAPH / case.moved_bytes)) / len(sets))
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         graphs = {name: _capture(candidate, calls, pool, stream) for name, candidate in candidates.items()}
         timers = {name: functools.partial(_replay, graph, len(calls)) for name, graph in graphs.items()}
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]

@@ -1,5 +1,7 @@
 """What differs between the versions of torch that we support."""
 
+import copy
+import re
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ def hint_of(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint)
 
 
-def _scaled_mm_v2_as_v1(
+def as_v1_arguments(
     a: Tensor,
     b: Tensor,
     scale_a: list[Tensor],
@@ -27,24 +29,41 @@ def _scaled_mm_v2_as_v1(
     out_dtype: torch.dtype | None,
     contraction_dim: Any = (),
     use_fast_accum: bool = False,
-) -> Tensor:
-    is_on_hopper = a.is_cuda and torch.cuda.get_device_capability(a.device)[0] == 9
-    if (
-        config.takeover
-        and (is_on_hopper or config.takeover_everywhere)
-        and recipe_a == recipe_b
-        and (recipe_a == [1] or (recipe_a == [0] and scale_a[0].numel() == scale_b[0].numel() == 1))
-        and not (any(swizzle_a) or any(swizzle_b) or contraction_dim)
-    ):
-        return torch._scaled_mm(a, b, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum)
-    arguments = (scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b, bias, out_dtype, contraction_dim)
-    return _untraced_scaled_mm_v2(a, b, *arguments, use_fast_accum)
+) -> tuple[Any, ...] | None:
+    """The same product as arguments of `_scaled_mm`, if it has plain scales per tensor (recipe 0) or per row (1)."""
+    recipes = [*recipe_a, *recipe_b]
+    if recipes not in ([0, 0], [1, 1]) or any(swizzle_a) or any(swizzle_b) or contraction_dim:
+        return None
+    return a, b, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum
 
 
-_untraced_scaled_mm_v2 = torch.compiler.disable(lambda *args: torch._scaled_mm_v2(*args))
+_untraced_v2 = torch.compiler.disable(lambda *args, **kwargs: torch._scaled_mm_v2(*args, **kwargs))
+
+
+def _traced_v2(*args: Any, **kwargs: Any) -> Tensor:
+    arguments = None if kwargs or not config.takeover else as_v1_arguments(*args)
+    if arguments is not None:
+        a = arguments[0]
+        if config.takeover_everywhere or (a.is_cuda and torch.cuda.get_device_capability(a.device)[0] == 9):
+            return torch._scaled_mm(*arguments)
+    return _untraced_v2(*args, **kwargs)
 
 
 def make_scaled_mm_v2_traceable() -> None:
     """Dynamo 2.11 breaks the graph at `F.scaled_mm`. Trace the calls that we can take over as `torch._scaled_mm`."""
     if "torch._scaled_mm_v2" not in trace_rules.torch_c_binding_in_graph_functions:
-        torch.compiler.substitute_in_graph(torch._scaled_mm_v2, skip_signature_check=True)(_scaled_mm_v2_as_v1)
+        torch.compiler.substitute_in_graph(torch._scaled_mm_v2, skip_signature_check=True)(_traced_v2)
+
+
+def allocate_scratch_for_every_program(cpp_wrapper: Any) -> None:
+    """torch 2.11's C++ wrapper gives a grid the scratch memory of one program, and the rest write past its end."""
+    if "cpp_scratch" in vars(cpp_wrapper.device_codegen):
+        return
+    device_code = cpp_wrapper.device_codegen = copy.copy(cpp_wrapper.device_codegen)
+    declare = device_code.cpp_scratch
+
+    def declare_for_grid(*args: Any, **kwargs: Any) -> tuple[list[str], str]:
+        lines, name = declare(*args, **kwargs)
+        return [re.sub(r"(_size\[\] = \{\d+)\};", r"\1L * grid_0 * grid_1 * grid_2};", line) for line in lines], name
+
+    device_code.cpp_scratch = declare_for_grid

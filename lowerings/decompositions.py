@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._inductor import decomposition
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from inductor_fp8.device import gpu_of
+from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
 from inductor_fp8.layout import Block, aligned_copy, matrix_shape
 from inductor_fp8.ops import dequantize, linear, quantize, scaled_mm
@@ -31,7 +31,7 @@ def _cast_on_gpu(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _quantize(x: Tensor, *recipe: Any) -> Any:
     if not _inductor_has_fp8(x.device):
         return NotImplemented
-    on_gpu = {"cast": _cast_on_gpu} if x.is_cuda else {}
+    on_gpu: dict[str, Any] = {"cast": _cast_on_gpu} if x.is_cuda else {}
     return quantize.reference(round_to(x, x.dtype), *recipe, divide=divide_exactly, **on_gpu)
 
 
@@ -43,6 +43,12 @@ def _needs_copy(x: Tensor) -> bool:
     """Judged by K alone: a copy that only moved the data would be optimised away."""
     k, k_stride = x.shape[-1], x.stride(-1)
     return (isinstance(k, int) and k % 16 != 0) or not (isinstance(k_stride, int) and k_stride == 1)
+
+
+def _is_worth_aligning(m: Any, n: Any, k: Any, gpu: Gpu) -> bool:
+    """Dynamic rows count as many, and a dynamic weight is left as it is. Neither adds a guard."""
+    rows = m if isinstance(m, int) else 1024
+    return isinstance(n, int) and isinstance(k, int) and gemm_plan.is_worth_aligning(rows, n, k, gpu)
 
 
 def _scaled_mm(
@@ -62,10 +68,9 @@ def _scaled_mm(
         if not _inductor_has_fp8(a.device):
             return NotImplemented
         return round_to(scaled_mm.reference(a, b, *scaling, torch.float32), out_dtype).to(out_dtype)
-    if (_needs_copy(a) or _needs_copy(b)) and gpu and isinstance(n, int) and isinstance(k, int):
-        if gemm_plan.is_worth_aligning(m if isinstance(m, int) else 1024, n, k, gpu):
-            a, b = (aligned_copy(x) if _needs_copy(x) else x for x in (a, b))
-            return scaled_mm.operator(a, b, *scaling, out_dtype)
+    if gpu and (_needs_copy(a) or _needs_copy(b)) and _is_worth_aligning(m, n, k, gpu):
+        a, b = (aligned_copy(x) if _needs_copy(x) else x for x in (a, b))
+        return scaled_mm.operator(a, b, *scaling, out_dtype)
     return NotImplemented  # `gemm` lowers it
 
 

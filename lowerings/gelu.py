@@ -29,9 +29,7 @@ _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 # log2 of the normal distribution's tail beyond t, highest power first. A minimax fit: the tail's relative error is
 # 3e-4 up to t = 5.8, where fp16 ends, and 2.4e-3 up to 13.5, where bf16 does. Past that it only falls further.
-_LOG2_TAIL = (
-    -4.47842069e-07, 2.35578500e-05, -5.17605920e-04, 6.28649862e-03, -4.78901193e-02, -4.66114849e-01, -1.14802563, -1.0,
-)  # fmt: skip
+_LOG2_TAIL = (-4.4784207e-7, 2.355785e-5, -5.1760592e-4, 6.2864986e-3, -4.7890119e-2, -0.46611485, -1.1480256, -1.0)
 
 
 def _constant(value: float) -> Any:

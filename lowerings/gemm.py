@@ -16,7 +16,7 @@ from inductor_fp8.ops import scaled_mm
 from inductor_fp8.ops.library import with_all_arguments
 
 from . import sizes
-from .gemm_template import emit_gemm
+from .gemm_template import Variants, emit_gemm
 
 
 def _in_memory(x: Any, size: list[sympy.Expr]) -> Any:
@@ -58,7 +58,8 @@ def _lower(
     (m, k), n = a.get_size(), b.get_size()[0]
     is_aligned = _is_aligned(a) and _is_aligned(b) and tuned_kernels_work(device)
     sizes.is_multiple(n, 16)  # once known, it lets the stores be wide
-    problem = Problem(*map(sizes.hint, (m, n, k)), a.get_dtype(), b.get_dtype(), out_dtype, is_aligned)
+    problem = Problem(sizes.hint(m), sizes.hint(n), sizes.hint(k), a.get_dtype(), b.get_dtype(), out_dtype, is_aligned)
+    variants: Variants
     if sympy.sympify(m).is_number:
         variants = [(None, gemm_plan.plan(problem, gpu))]
     else:

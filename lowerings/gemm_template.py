@@ -25,12 +25,12 @@ from inductor_fp8.fingerprint import source_fingerprint
 from inductor_fp8.kernels import gemm_plan
 from inductor_fp8.kernels.gemm_plan import Config, FewRows, Hopper, Portable
 
+from . import compat
 from .epilogue import EpilogueOverrides, GemmBuffer, HopperBuffer, is_heavy
 
 Variants = Sequence[tuple[int | None, Config]]
 
 _FAMILIES = {FewRows: "few_rows", Hopper: "hopper", Portable: "portable"}
-EVICTION = ""
 _INPUTS = ("A", "B", "SCALE_A", "SCALE_B", "BIAS")
 
 _SOURCE = """
@@ -83,7 +83,7 @@ class _GemmKernel(TritonTemplateKernel):
             triton_meta={"launch_pdl": not isinstance(config, Portable)},
         )
         self._variants = variants
-        self._fused = V.graph.scheduler.name_to_fused_node[buffer.get_operation_name()].get_nodes()
+        self._fused: Sequence[Any] = V.graph.scheduler.name_to_fused_node[buffer.get_operation_name()].get_nodes()
         # Inductor would only look at the result's size, and not at the storage behind the views that are read.
         self._index_dtype = SIMDKernelFeatures(list(self._fused), m * n).select_index_dtype()
         self._prefetches: list[str] = []
@@ -135,7 +135,8 @@ class _GemmKernel(TritonTemplateKernel):
 
     def render_gemm(self) -> PartialRender:
         definition = self.def_kernel(*_INPUTS[: len(self.input_nodes)])
-        store = self.store_output(("rows", "cols"), "value", "mask", val_shape=("value.shape[0]", "value.shape[1]"))
+        shape: Any = ("value.shape[0]", "value.shape[1]")
+        store = self.store_output(["rows", "cols"], "value", "mask", val_shape=shape)
         source = _SOURCE.format(
             fingerprint=source_fingerprint(),
             family=_FAMILIES[type(self._variants[0][1])],
@@ -150,7 +151,7 @@ class _GemmKernel(TritonTemplateKernel):
         )
         # Inductor asks the L2 to keep whatever a template's epilogue loads. It is the operands that are read again.
         write_store = self.render_hooks[store]
-        self.render_hooks[store] = lambda: write_store().replace(", eviction_policy='evict_last'", EVICTION)
+        self.render_hooks[store] = lambda: write_store().replace("'evict_last'", "'evict_first'")
         return PartialRender(source, self.render_hooks)
 
 
@@ -181,7 +182,7 @@ class _HopperKernel(_GemmKernel):
         self._tensor_arguments = self.args.python_argdefs
         self.args.python_argdefs = self._all_arguments  # type: ignore[method-assign]
 
-    def _all_arguments(self) -> tuple[list[Any], ...]:
+    def _all_arguments(self) -> Any:
         definitions, call, signature, types = self._tensor_arguments()
         for name, (node, box) in self._descriptors.items():
             definitions.append(ArgName(name))
@@ -209,6 +210,8 @@ class _HopperKernel(_GemmKernel):
     def call_kernel(self, *args: Any, **kwargs: Any) -> None:
         if self._descriptors:
             V.graph.wrapper_code.add_import_once("from inductor_fp8.kernels.descriptors import describe_on_host")
+        elif V.graph.cpp_wrapper:
+            compat.allocate_scratch_for_every_program(V.graph.wrapper_code)
         super().call_kernel(*args, **kwargs)
 
 

@@ -9,7 +9,6 @@ from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.fx.operator_schemas import normalize_function
 
 from inductor_fp8 import config
 from inductor_fp8.device import gpu_of
@@ -41,25 +40,28 @@ def is_faster(m: int, k: int, per_tensor: bool, fast_accumulation: bool) -> bool
     return not fast_accumulation or m <= 256 or k <= 1024
 
 
-def _read_call(node: Node) -> _Call | None:
-    normalized = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
-    if normalized is None:
-        return None
-    given = normalized.kwargs
-    scales = [given["scale_a"], given["scale_b"]]
-    if node.target is aten._scaled_mm_v2.default:
-        recipes = (list(given["recipe_a"]), list(given["recipe_b"]))
-        is_plain = not (any(given["swizzle_a"]) or any(given["swizzle_b"]) or given["contraction_dim"])
-        if recipes not in (([0], [0]), ([1], [1])) or not is_plain:  # ScalingType.TensorWise, RowWise
-            return None
-        scales = [scale[0] for scale in scales]
-    elif given["scale_result"] is not None:
-        return None
-    return _Call(given["input"], given["mat2"], scales[0], scales[1], given["bias"], given["use_fast_accum"])
+def _read_v1(
+    self: Node,
+    mat2: Node,
+    scale_a: Node,
+    scale_b: Node,
+    bias: Node | None = None,
+    scale_result: Node | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> _Call | None:
+    return None if scale_result else _Call(self, mat2, scale_a, scale_b, bias, use_fast_accum)
+
+
+def _read_call(node: Any) -> _Call | None:
+    if node.target is aten._scaled_mm.default:
+        return _read_v1(*node.args, **node.kwargs)
+    arguments = compat.as_v1_arguments(*node.args, **node.kwargs)
+    return _read_v1(*arguments) if arguments else None
 
 
 def _has_shape(x: Tensor, *shape: int) -> bool:
-    return x.dim() == len(shape) and all(map(statically_known_true, map(lambda p, q: p == q, x.shape, shape)))
+    return x.dim() == len(shape) and all(statically_known_true(p == q) for p, q in zip(x.shape, shape, strict=True))
 
 
 def _rows_to_expect(m: Any) -> int:
@@ -74,7 +76,8 @@ def _should_take_over(match: Match) -> bool:
     # Asynchronous tensor parallelism looks for torch's own operator later, to overlap it with communication.
     if not config.takeover or call is None or inductor_config._micro_pipeline_tp:
         return False
-    a, b, scale_a, scale_b, bias = (node and node.meta["val"] for node in call[:5])
+    a, b, scale_a, scale_b = (node.meta["val"] for node in call[:4])
+    bias = None if call.bias is None else call.bias.meta["val"]
     (m, k), n, gpu = a.shape, b.shape[1], gpu_of(a.device)
     per_tensor = is_single(scale_a) and is_single(scale_b)
     if not (

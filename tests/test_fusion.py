@@ -50,14 +50,20 @@ def test_gelu_is_within_one_unit_in_the_last_place(kernel_device, dtype, approxi
     assert "libdevice.exp2" in code and "libdevice.erf" not in code and "tanh_without_branches(" not in code
     x = x.double()
     # Forms that do not cancel in the negative tail.
-    curve = torch.special.erfc(-x / 2**0.5) / 2 if approximate == "none" else (1.5957691216 * (x + 0.044715 * x**3)).sigmoid()
+    curve = (
+        torch.special.erfc(-x / 2**0.5) / 2
+        if approximate == "none"
+        else (1.5957691216 * (x + 0.044715 * x**3)).sigmoid()
+    )
     limits = torch.finfo(dtype)
     smallest = max(limits.tiny * limits.eps, 1e-36)
     torch.testing.assert_close(result, (x * curve).to(dtype), rtol=limits.eps, atol=smallest, equal_nan=True)
 
 
 def test_tanh_keeps_fp32_accuracy(kernel_device):
-    magnitudes = torch.cat([torch.logspace(-30, 3, 1000), torch.linspace(0.3, 1, 1000), torch.tensor([torch.inf, torch.nan])])
+    magnitudes = torch.cat(
+        [torch.logspace(-30, 3, 1000), torch.linspace(0.3, 1, 1000), torch.tensor([torch.inf, torch.nan])]
+    )
     x = torch.cat([magnitudes, -magnitudes]).to(kernel_device)
     gemm = identity_gemm(x)
     result, code = compile_and_run(lambda x: gemm(x).tanh(), x)
@@ -77,7 +83,9 @@ def test_few_dynamic_rows_share_one_graph(kernel_device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("first", [1, 300])
 def test_four_graphs_cover_all_row_counts(first):
-    model = fp8.convert(torch.nn.Sequential(torch.nn.Linear(256, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 512)).cuda())
+    model = fp8.convert(
+        torch.nn.Sequential(torch.nn.Linear(256, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 512)).cuda()
+    )
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(model.requires_grad_(False), backend=counter, fullgraph=True)
     for rows in (first, 1, 2, 7, 16, 17, 64, 65, 128, 129, 512, 513, 1000, 2049, 4096, 8192):
@@ -143,7 +151,9 @@ def test_what_cannot_fuse_runs_by_itself():
 def test_an_exported_graph_is_right_at_every_size(example_rows, tmp_path):
     model = torch.nn.Sequential(fp8.Linear(256, 2048, device="cuda"), torch.nn.ReLU())
     example = (torch.randn(example_rows, 256, device="cuda"),)
-    program = torch.export.export(copy.deepcopy(model), example, dynamic_shapes=[{0: torch.export.Dim("rows", max=9000)}])
+    program = torch.export.export(
+        copy.deepcopy(model), example, dynamic_shapes=[{0: torch.export.Dim("rows", max=9000)}]
+    )
     package = torch._inductor.aoti_compile_and_package(program, package_path=os.fspath(tmp_path / "model.pt2"))
     packaged = torch._inductor.aoti_load_package(package)
     for rows in (1, 40, 65, 3000):

@@ -35,7 +35,8 @@ def test_few_rows(kernel_device, force, tile):
     force(lambda problem: gemm_plan.few_rows_config(*tile, problem, H100))
     for k in (144, 4240):
         arguments = operands(tile[0] + 3, tile[1] + 5, k, kernel_device)
-        assert_product(fp8.scaled_mm(*arguments), exact_product(*arguments))
+        assert_product(result := fp8.scaled_mm(*arguments), exact_product(*arguments))
+    assert kernel_device == "cpu" or all(torch.equal(fp8.scaled_mm(*arguments), result) for _ in range(100))
 
 
 @pytest.mark.parametrize("tile", gemm_plan.PORTABLE_TILES, ids=str)

@@ -38,6 +38,19 @@ def test_the_off_switch(call, monkeypatch):
     assert torch.equal(result, call(*arguments)) and "inductor_fp8" not in "".join(sources)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_torchao_model_is_taken_over():
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    model = torch.nn.Sequential(torch.nn.Linear(768, 3072), torch.nn.GELU()).to("cuda", torch.bfloat16)
+    quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
+    x = torch.randn(8, 128, 768, device="cuda").bfloat16()
+    result, code = compile_and_run(model, x)
+    assert "hopper_gemm(" in code and "extern_kernels._scaled_mm" not in code
+    assert relative_error(result, model(x)) < 0.03  # torchao's own quantizer rounds differently once compiled
+
+
 def test_the_cpu_is_left_alone():
     a, b, scale_a, scale_b, bias = operands(16, 32, 32, "cpu")
     result, code = compile_and_run(stock, a, b, scale_a[:1], scale_b[:1], bias)

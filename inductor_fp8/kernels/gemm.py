@@ -95,7 +95,8 @@ def _prepare(
 
 
 def _is_aligned(x: Tensor) -> bool:
-    return gemm_plan.has_aligned_rows(x.shape[1], *x.stride(), x.data_ptr())
+    row_stride, k_stride = x.stride()
+    return gemm_plan.has_aligned_rows(x.shape[1], row_stride, k_stride, x.data_ptr())
 
 
 def _as_vector(scale: Tensor) -> tuple[Tensor, int]:

@@ -9,6 +9,7 @@ Four roles walk the same tiles, coupled only by barriers in shared memory:
                          multiplied. It has its own registers, so no epilogue can make the accumulators spill
 """
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -23,7 +24,10 @@ from .gemm_common import in_bounds, load_scaling, load_vector, scale_and_round
 from .gemm_hopper_schedule import for_each_tile
 from .intrinsics import let_next_kernel_start, wait_for_previous_kernel
 
-_MOVE = gl.constexpr(__import__("os").environ.get("MOVE", "1") == "1")
+# ptxas keeps tensor-core results above register 23. With fewer registers than this, three accumulators no longer fit
+# there, and it spills.
+_ROOM_FOR_THREE = gl.constexpr(224 if triton.__version__.startswith("3.6.") else 232)
+
 # Both have new names in Triton 3.9.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
@@ -136,9 +140,8 @@ def _multiply_tile(
     if BANDS == 2:
         lower_scale = load_vector(scaling[0], rows + 128, sizes[0])
         upper, lower = warpgroup_mma_wait(0, (first_upper, first_lower))
-        if REGISTERS != 224 or _MOVE:
-            # ptxas keeps tensor-core results above register 23, where three accumulators no longer fit. Move one out.
-            lower += 0.0
+        if REGISTERS < _ROOM_FOR_THREE:
+            lower += 0.0  # moves it to ordinary registers
     else:
         upper = warpgroup_mma_wait(0, (first_upper,))
     mbarrier.arrive(consumed.index(turn >> 1))

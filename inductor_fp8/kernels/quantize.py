@@ -141,6 +141,7 @@ def _prepare_elementwise(
 def _launch_elementwise(source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     target = torch.empty(source.shape, dtype=dtype, device=source.device)
     source = as_matrix(source)
+    scale_strides: tuple[int, ...]
     if is_single(scale):
         block, scale_strides = PER_TENSOR, (0, 0)
     else:

@@ -1,4 +1,4 @@
-"""`nn.MultiheadAttention` with its projections in FP8. torch's own multiplies by the weights without calling a layer."""
+"""`nn.MultiheadAttention` with its projections in FP8. torch's own uses the weights without calling a layer."""
 
 from typing import Any
 

@@ -50,7 +50,7 @@ def check_scale(name: str, scale: Tensor, x: Tensor, block_name: str, block: Blo
     if tuple(scale.shape) != (expected if scale.dim() == len(expected) else block_counts(x.shape, block)):
         raise ValueError(
             f"`{name}` has shape {tuple(scale.shape)}, but {block_name}={tuple(block)} on a tensor of shape "
-            f"{tuple(x.shape)} needs {expected} or one element. Reshape it, or pass the `{block_name}` it was made with."
+            f"{tuple(x.shape)} needs {expected} or one element. Reshape it, or pass its own `{block_name}`."
         )
 
 

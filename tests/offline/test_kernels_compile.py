@@ -34,7 +34,9 @@ def assert_fits(kernel):
 
 
 @pytest.mark.parametrize("tile", gemm_plan.HOPPER_STEP_COSTS, ids=str)
-@pytest.mark.parametrize(("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)])
+@pytest.mark.parametrize(
+    ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)]
+)
 def test_hopper(compiled, monkeypatch, tile, dtype, is_heavy):
     monkeypatch.setattr(gemm_plan, "plan", lambda *args: gemm_plan.hopper_config(*tile, dtype, is_heavy))
     fp8.scaled_mm(*operands(32, 32, 32, "cpu"), out_dtype=dtype)
@@ -66,7 +68,9 @@ def test_portable(compiled, capability, monkeypatch, gpu, tile):
 
 
 @pytest.mark.parametrize("gpu", [(8, 9), (9, 0), (10, 0)], ids=str)
-@pytest.mark.parametrize(("width", "block"), [(768, (1, -1)), (32768, (1, -1)), (512, (1, 128)), (512, (128, 128)), (512, (-1, -1))])
+@pytest.mark.parametrize(
+    ("width", "block"), [(768, (1, -1)), (32768, (1, -1)), (512, (1, 128)), (512, (128, 128)), (512, (-1, -1))]
+)
 def test_quantize_and_dequantize(compiled, capability, gpu, width, block):
     capability(gpu)
     fp8.dequantize(*fp8.quantize(torch.empty(256, width, dtype=torch.bfloat16), block), block)

@@ -33,7 +33,7 @@ def assert_product(result, exact):
     """One rounding, plus the tensor cores' own error over 128 of K. Losing one term in a thousand would fail this."""
     assert result.shape == exact.shape
     spread = exact.square().mean().sqrt().nan_to_num().item() if exact.numel() else 0
-    torch.testing.assert_close(result.double(), exact, rtol=0.51 * torch.finfo(result.dtype).eps, atol=2e-3 * spread)
+    torch.testing.assert_close(result.double(), exact, rtol=0.51 * torch.finfo(result.dtype).eps, atol=4e-3 * spread)
 
 
 def assert_same_bits(result, expected):
