@@ -23,20 +23,21 @@ def _work(suites: list[str], worker: int, workers: int, all_compiled: Any, gpu: 
     others = [entry for entry in cases if entry not in models]
     mine = [models[worker]] if worker < len(models) else others[worker - len(models) :: workers - len(models)]
     ready, rows = [], []
-    for order, (suite, case) in mine:
-        try:
-            ready.append((order, suite, case, timing.check(case, case.make_candidates())))
-        except Exception:
-            rows.append({"order": order, "suite": suite, "case": case.name, "failure": traceback.format_exc()})
-        torch.cuda.empty_cache()
-    all_compiled.wait()
+    try:
+        for order, (suite, case) in mine:
+            ready.append((order, suite, case, case.make_candidates()))
+            timing.compile_all(case, ready[-1][-1])
+            torch.cuda.empty_cache()
+    finally:
+        all_compiled.wait()
     with gpu:
         for order, suite, case, candidates in ready:
-            times = timing.measure(case, candidates) | timing.limits(case)
-            rows += [
-                {"order": order, "suite": suite, "case": case.name, "candidate": name, "microseconds": round(time, 2)}
-                for name, time in times.items()
-            ]
+            row = {"order": order, "suite": suite, "case": case.name}
+            try:
+                times = timing.measure(case, timing.check(case, candidates)) | timing.limits(case)
+                rows += [row | {"candidate": name, "microseconds": round(time, 2)} for name, time in times.items()]
+            except Exception:
+                rows.append(row | {"failure": traceback.format_exc()})
             torch.cuda.empty_cache()
     return rows
 

@@ -1,12 +1,15 @@
 """Checks and times one case's candidates."""
 
+import contextlib
 import functools
 import math
 import statistics
 import time
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves
 
 from .case import Case, Function
@@ -17,8 +20,16 @@ _ROUNDS = 5
 FP8_FLOPS = 1979e12  # an H100 SXM's datasheet figure, dense
 
 
+def compile_all(case: Case, candidates: dict[str, Function]) -> None:
+    """Without launching Inductor's kernels: their first launch autotunes, which needs the GPU to itself."""
+    inputs = case.make_inputs()
+    for candidate in candidates.values():
+        with mock.patch.object(CachingAutotuner, "run"), contextlib.suppress(RuntimeError):  # `check` reports it
+            candidate(*inputs)
+
+
 def check(case: Case, candidates: dict[str, Function]) -> dict[str, Function]:
-    """Run each candidate once, which compiles it. A peer that refuses the case is dropped; a wrong result raises."""
+    """Run each candidate once. A peer that refuses the case is dropped; a wrong result raises."""
     inputs = case.make_inputs()
     expected = case.expected(*inputs).float()
     working = {}
@@ -88,7 +99,9 @@ def measure(case: Case, candidates: dict[str, Function]) -> dict[str, float]:
 def copy_time(moved_bytes: int) -> float:
     """Microseconds for a `clone` that reads and writes this many bytes in all."""
     make = lambda: (torch.randn(max(1, moved_bytes // 8), device="cuda"),)  # noqa: E731
-    return measure(Case("copy", make, dict, torch.clone, 0, moved_bytes), {"copy": torch.clone})["copy"]
+    # In a graph, a very large clone becomes a memcpy that is slower than a kernel.
+    copies: dict[str, Function] = {"clone": torch.clone, "kernel": torch.neg}
+    return min(measure(Case("copy", make, dict, torch.clone, 0, moved_bytes), copies).values())
 
 
 def limits(case: Case) -> dict[str, float]:

@@ -29,6 +29,28 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(matrix_shape(x.shape))
 
 
+def fold(sizes: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Drop the dims of size 1, and merge neighbours that every one of `strides` walks as a single dim.
+
+    Returns the new sizes and each new strides, with at least one dim. The row-major order of elements is kept. Sizes
+    may be sympy expressions, which merge only where they are equal as written.
+    """
+    dims: list[list[int]] = []
+    for size, *steps in zip(sizes, *strides, strict=True):
+        if size == 1:
+            continue
+        if dims and all(outer == size * inner for outer, inner in zip(dims[-1][1:], steps, strict=True)):
+            size *= dims.pop()[0]
+        dims.append([size, *steps])
+    return tuple(zip(*(dims or [[1] + [0] * len(strides)]), strict=True))
+
+
+def row_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What `kernels.indexing.offset_of` needs to find the rows of `x` as [M, K]."""
+    sizes, strides = fold(x.shape[:-1], x.stride()[:-1])
+    return sizes[1:], strides
+
+
 def aligned_copy(x: Tensor) -> Tensor:
     """`x` in fresh, contiguous memory, its rows padded with zeros to a multiple of 16."""
     return F.pad(x.view(torch.uint8), (0, -x.shape[-1] % 16)).contiguous().view(x.dtype)

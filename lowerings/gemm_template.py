@@ -83,9 +83,10 @@ class _GemmKernel(TritonTemplateKernel):
             triton_meta={"launch_pdl": not isinstance(config, Portable)},
         )
         self._variants = variants
-        self._fused: Sequence[Any] = V.graph.scheduler.name_to_fused_node[buffer.get_operation_name()].get_nodes()
+        fused: list[Any] = list(V.graph.scheduler.name_to_fused_node[buffer.get_operation_name()].get_nodes())
+        self._epilogue = fused[1:]
         # Inductor would only look at the result's size, and not at the storage behind the views that are read.
-        self._index_dtype = SIMDKernelFeatures(list(self._fused), m * n).select_index_dtype()
+        self._index_dtype = SIMDKernelFeatures(fused, m * n).select_index_dtype()
         self._prefetches: list[str] = []
 
     def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
@@ -162,7 +163,7 @@ class _HopperKernel(_GemmKernel):
 
     def __init__(self, buffer: ir.Buffer, inputs: Sequence[Any], variants: Variants, gpu: Gpu) -> None:
         super().__init__(buffer, inputs, variants, gpu)
-        has_heavy_epilogue = is_heavy(self._fused[1:])
+        has_heavy_epilogue = is_heavy(self._epilogue)
         self._variants = [
             (most, gemm_plan.hopper_config(config[0], config[1], buffer.get_dtype(), has_heavy_epilogue))
             for most, config in variants

@@ -12,6 +12,7 @@ import inductor_fp8 as fp8
 from inductor_fp8.device import Gpu
 from inductor_fp8.kernels import gemm, gemm_plan
 from inductor_fp8.kernels.gemm_hopper_schedule import for_each_tile
+from inductor_fp8.ops.library import forget_prepared_calls
 
 H100, A100 = Gpu((9, 0), 132), Gpu((8, 0), 108)
 
@@ -23,10 +24,10 @@ def force(monkeypatch):
 
     def install(make_config):
         monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: asked.append(problem) or make_config(problem))
-        gemm._prepare.cache_clear()
+        forget_prepared_calls()
 
     yield install
-    gemm._prepare.cache_clear()
+    forget_prepared_calls()
     assert asked
 
 

@@ -96,13 +96,20 @@ def test_a_cap_clips_only_the_rows_above_it(device, interface, width):
 
 
 @pytest.mark.parametrize(
-    "view", [lambda x: x.T, lambda x: x[1:, 3:], lambda x: x[::2, ::3], lambda x: x[:1].expand(5, -1)]
+    "view",
+    [
+        lambda x: x.T,
+        lambda x: x[1:, 3:],
+        lambda x: x[::2, ::3],
+        lambda x: x[:1].expand(5, -1),
+        lambda x: x.view(2, 4, 6, 80).permute(2, 0, 1, 3)[1:],
+    ],
 )
 def test_any_strides(device, interface, view):
     x = view(torch.randn(48, 80, device=device).bfloat16())
     assert_quantized(interface(fp8.quantize)(x), by_the_contract(x))
     q = view(random_fp8(48, 80, device=device))
-    scale = torch.rand(len(q), 3, device=device)[:, 1:2]
+    scale = torch.rand(3, *reversed(q.shape[:-1]), device=device).permute(*reversed(range(q.dim())))[..., 1:2]
     assert_same_bits(interface(fp8.dequantize)(q, scale), (q.float() * scale).bfloat16())
 
 

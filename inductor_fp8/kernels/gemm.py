@@ -1,6 +1,7 @@
 """The eager launch of the GEMM kernels."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,11 +79,16 @@ def _gluon_parts() -> tuple[Any, Any, Any]:
     return gluon.jit(_gemm, do_not_specialize=["M"]), hopper_gemm, describe_on_host
 
 
-@functools.lru_cache(maxsize=4096)
-def _prepare(
-    problem: Problem, strides: tuple[int, ...], bias_dtype: torch.dtype | None, device: torch.device, gpu: Gpu
-) -> tuple[Config, Launch]:
-    config = gemm_plan.plan(problem, gpu)
+def _is_aligned(x: Tensor) -> bool:
+    row_stride, k_stride = x.stride()
+    return gemm_plan.has_aligned_rows(x.shape[1], row_stride, k_stride, x.data_ptr())
+
+
+def _vector_stride(x: Tensor | None) -> int:
+    return 0 if x is None or is_single(x) else x.reshape(-1).stride(0)
+
+
+def _launch_for(config: Config, problem: Problem, strides: tuple[int, ...], device: torch.device, gpu: Gpu) -> Launch:
     programs = config.programs(problem.m, problem.n)
     if isinstance(config, Hopper):
         entry, kernel, _ = _gluon_parts()
@@ -90,45 +96,36 @@ def _prepare(
     else:
         entry, kernel = _triton_gemm, few_rows_gemm if isinstance(config, FewRows) else portable_gemm
     arguments = (*problem[:3], *strides, kernel, isinstance(config, Hopper), tuple(map(tl.constexpr, config)))
-    is_tuned = not isinstance(config, Portable)
-    return config, Launch(entry, programs, arguments, device, num_warps=config.warps, launch_pdl=is_tuned)
+    return Launch(
+        entry, programs, arguments, device, num_warps=config.warps, launch_pdl=not isinstance(config, Portable)
+    )
 
 
-def _is_aligned(x: Tensor) -> bool:
-    row_stride, k_stride = x.stride()
-    return gemm_plan.has_aligned_rows(x.shape[1], row_stride, k_stride, x.data_ptr())
-
-
-def _as_vector(scale: Tensor) -> tuple[Tensor, int]:
-    if is_single(scale):
-        return scale, 0
-    scale = as_matrix(scale)
-    return scale, scale.stride(0)
-
-
-def launch_gemm(
+def prepare_gemm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, out_dtype: torch.dtype
-) -> Tensor:
+) -> Callable[..., Tensor]:
     """`scaled_mm` for operands that are not empty, with scales per row or per tensor."""
-    device = a.device
-    gpu = gpu_of(device)
+    device, shape, gpu = a.device, (*a.shape[:-1], b.shape[0]), gpu_of(a.device)
     assert gpu is not None
-    n = b.shape[0]
-    out = torch.empty((*a.shape[:-1], n), dtype=out_dtype, device=device)
     a = as_matrix(a)
-    is_aligned = _is_aligned(a) and _is_aligned(b)
-    if not is_aligned and gemm_plan.is_worth_aligning(a.shape[0], n, a.shape[1], gpu):
-        a, b = (x if _is_aligned(x) else aligned_copy(x) for x in (a, b))
-        is_aligned = True
-    m, k = a.shape
-    problem = Problem(m, n, k, a.dtype, b.dtype, out_dtype, is_aligned and tuned_kernels_work(device))
-    (scale_a, scale_a_stride), (scale_b, scale_b_stride) = _as_vector(scale_a), _as_vector(scale_b)
-    strides = (*a.stride(), *b.stride(), scale_a_stride, scale_b_stride, 0 if bias is None else bias.stride(0))
-    config, launch = _prepare(problem, strides, None if bias is None else bias.dtype, device, gpu)
-    if isinstance(config, Hopper):
-        describe = _gluon_parts()[2]
-        a, b = describe(a, [128, 128]), describe(b, [config.block_n, 128])
-    elif not gpu.has_fp8:
-        a, b = a.view(torch.uint8), b.view(torch.uint8)
-    launch(a, b, scale_a, scale_b, bias, out)
-    return out
+    aligning = gemm_plan.is_worth_aligning(len(a), len(b), b.shape[1], gpu)
+    copy_a, copy_b = (aligning and not _is_aligned(x) for x in (a, b))
+    a, b = aligned_copy(a) if copy_a else a, aligned_copy(b) if copy_b else b
+    is_aligned = _is_aligned(a) and _is_aligned(b) and tuned_kernels_work(device)
+    problem = Problem(len(a), len(b), b.shape[1], a.dtype, b.dtype, out_dtype, is_aligned)
+    config = gemm_plan.plan(problem, gpu)
+    strides = (*a.stride(), *b.stride(), *map(_vector_stride, (scale_a, scale_b, bias)))
+    launch = _launch_for(config, problem, strides, device, gpu)
+    describe = _gluon_parts()[2] if isinstance(config, Hopper) else None
+
+    def multiply(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+        out = torch.empty(shape, dtype=out_dtype, device=device)
+        a, b = aligned_copy(as_matrix(a)) if copy_a else as_matrix(a), aligned_copy(b) if copy_b else b
+        if describe:
+            a, b = describe(a, [128, 128]), describe(b, [config.block_n, 128])
+        elif not gpu.has_fp8:
+            a, b = a.view(torch.uint8), b.view(torch.uint8)
+        launch(a, b, scale_a.reshape(-1) if scale_a.dim() > 2 else scale_a, scale_b, bias, out)
+        return out
+
+    return multiply

@@ -82,7 +82,7 @@ Config = FewRows | Hopper | Portable
 HOPPER_STEP_COSTS = {(2, 128): 0.76, (1, 128): 0.39, (1, 64): 0.25}
 # With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
 FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
-PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (128, 64, 64)]
+PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
 
 
 def has_aligned_rows(k: int, row_stride: int, k_stride: int, address: int) -> bool:

@@ -4,27 +4,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 
 class Launch:
     """A kernel with its grid and all of its arguments but the leading tensors.
 
-    Triton's own launch spends longer on specialising the arguments than a small kernel runs. This asks it once for
-    each alignment of the tensors, so keep one `Launch` for each combination of sizes, dtypes and device.
+    Triton's own launch spends longer on specialising the arguments than a small kernel runs. This asks it only once,
+    so every call's tensors must have the dtypes and the alignment of the first's.
     """
 
     def __init__(self, kernel: Any, programs: int, arguments: Sequence[Any], device: torch.device, **options: Any):
         self._kernel, self._grid, self._arguments = kernel, (programs, 1, 1), tuple(arguments)
-        self._device, self._options = device, options
-        self._compiled: dict[tuple[bool, ...], Any] = {}
+        self._index, self._options = device.index, options
+        self._compiled: Any = None
+        self._current_stream = triton.runtime.driver.active.get_current_stream
 
     def __call__(self, *tensors: Any) -> None:
-        if self._device.type == "cuda" and self._device.index != torch.cuda.current_device():
-            with torch.cuda.device(self._device):
+        if self._index is not None and self._index != torch.cuda.current_device():
+            with torch.cuda.device(self._index):
                 return self(*tensors)
-        alignment = tuple([x.data_ptr() % 16 == 0 for x in tensors if isinstance(x, Tensor)])
-        if run := self._compiled.get(alignment):
-            run(*tensors, *self._arguments)
-        elif compiled := self._kernel[self._grid](*tensors, *self._arguments, **self._options):
-            self._compiled[alignment] = compiled[self._grid]
+        if (compiled := self._compiled) is None:
+            self._compiled = self._kernel[self._grid](*tensors, *self._arguments, **self._options)
+            return
+        # As addresses, which the launcher does not ask the driver about.
+        addresses = [x.data_ptr() if isinstance(x, Tensor) else x for x in tensors]
+        where = (*self._grid, self._current_stream(self._index), compiled.function, compiled.packed_metadata)
+        compiled.run(*where, None, None, None, *addresses, *self._arguments)  # no launch metadata or hooks

@@ -1,6 +1,6 @@
 """The eager quantize and dequantize kernels. Compiled graphs use the references instead, which fuse."""
 
-import functools
+from collections.abc import Callable
 
 import torch
 import triton
@@ -8,7 +8,19 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import MIN_AMAX, largest
-from ..layout import PER_TENSOR, Block, as_matrix, block_amax, block_counts, ceil_div, is_single, scale_shape
+from ..layout import (
+    PER_TENSOR,
+    Block,
+    as_matrix,
+    block_amax,
+    block_counts,
+    ceil_div,
+    is_single,
+    matrix_shape,
+    row_layout,
+    scale_shape,
+)
+from .indexing import offset_of
 from .intrinsics import encode_fp8
 from .launch import Launch
 from .quantize_plan import block_extent, plan_elementwise, plan_one_pass
@@ -29,7 +41,8 @@ def _quantize_blocks(
     scale: tl.tensor,
     M: tl.tensor,
     K: tl.tensor,
-    row_stride: tl.tensor,
+    row_sizes: tl.tuple,
+    row_strides: tl.tuple,
     k_stride: tl.tensor,
     block_rows: tl.tensor,
     block_cols: tl.tensor,
@@ -47,7 +60,7 @@ def _quantize_blocks(
     rows = (blocks // across).to(tl.int64)[:, None, None] * block_rows + inner_rows
     cols = (blocks % across).to(tl.int64)[:, None, None] * block_cols + inner_cols
     mask = (inner_rows < block_rows) & (rows < M) & (inner_cols < block_cols) & (cols < K)
-    values = tl.load(x + rows * row_stride + cols * k_stride, mask, other=0.0).to(tl.float32)
+    values = tl.load(x + offset_of(rows, row_sizes, row_strides) + cols * k_stride, mask, other=0.0).to(tl.float32)
     # Compared as integers, NaN is the largest magnitude and so survives the maximum.
     amax = tl.max(tl.max(tl.abs(values).to(tl.int32, bitcast=True), 2), 1).to(tl.float32, bitcast=True)
     scales = _scale_from_amax(amax, cap, LARGEST)
@@ -76,9 +89,11 @@ def _apply_scales(
     target: tl.tensor,
     M: tl.tensor,
     K: tl.tensor,
-    row_stride: tl.tensor,
+    row_sizes: tl.tuple,
+    row_strides: tl.tuple,
     k_stride: tl.tensor,
-    scale_row_stride: tl.tensor,
+    scale_row_sizes: tl.tuple,
+    scale_row_strides: tl.tuple,
     scale_col_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
@@ -91,85 +106,59 @@ def _apply_scales(
     rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     starts = ((tl.program_id(0) % across).to(tl.int64) * RUNS + tl.arange(0, RUNS)[None, :, None]) * RUN
     cols = starts + tl.arange(0, RUN)[None, None, :]
-    offsets = _block_index(rows, BLOCK_ROWS) * scale_row_stride + _block_index(starts, BLOCK_COLS) * scale_col_stride
+    offsets = offset_of(_block_index(rows, BLOCK_ROWS), scale_row_sizes, scale_row_strides)
+    offsets += _block_index(starts, BLOCK_COLS) * scale_col_stride
     scales = tl.load(scale + offsets, (rows < M) & (starts < K), other=1.0)
     mask = (rows < M) & (cols < K)
-    values = tl.load(source + rows * row_stride + cols * k_stride, mask).to(tl.float32)
+    values = tl.load(source + offset_of(rows, row_sizes, row_strides) + cols * k_stride, mask).to(tl.float32)
     DTYPE: tl.constexpr = target.dtype.element_ty
     tl.store(target + rows * K + cols, encode_fp8(values, scales, DTYPE) if DTYPE.is_fp8() else values * scales, mask)
 
 
-@functools.lru_cache(maxsize=4096)
-def _prepare_one_pass(
-    shape: tuple[int, int],
-    strides: tuple[int, ...],
-    block: tuple[int, ...],
-    cap: float,
-    dtypes: tuple[torch.dtype, torch.dtype],
-    device: torch.device,
-) -> Launch | None:
-    config = plan_one_pass(*shape, block)
-    if config is None:
-        return None
-    down, across = block_counts(shape, block)
-    arguments = (
-        *shape,
-        *strides,
-        *block_extent(*shape, block),
-        across,
-        down * across,
-        cap,
-        largest(dtypes[1]),
-        *config,
-    )
-    return Launch(_quantize_blocks, ceil_div(down * across, config.blocks), arguments, device, num_warps=config.warps)
+def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """Dequantizes an FP8 `source`, or quantizes with a given scale to an FP8 `dtype`."""
+    shape, device, (m, k) = source.shape, source.device, matrix_shape(source.shape)
+    block = PER_TENSOR if is_single(scale) else block
+    scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))
+    config = plan_elementwise(k, block)
+    programs = ceil_div(m, config.rows) * ceil_div(k, config.runs * config.run)
+    arguments = (m, k, *row_layout(source), source.stride(-1), *scale_layout, *block, *config)
+    launch = Launch(_apply_scales, programs, arguments, device, num_warps=4)
+
+    def apply(source: Tensor, scale: Tensor, *_: object) -> Tensor:
+        target = torch.empty(shape, dtype=dtype, device=device)
+        launch(source, scale, target)
+        return target
+
+    return apply
 
 
-@functools.lru_cache(maxsize=4096)
-def _prepare_elementwise(
-    shape: tuple[int, int],
-    strides: tuple[int, ...],
-    block: tuple[int, ...],
-    dtypes: tuple[torch.dtype, torch.dtype],
-    device: torch.device,
-) -> Launch:
-    config = plan_elementwise(shape[1], block)
-    programs = ceil_div(shape[0], config.rows) * ceil_div(shape[1], config.runs * config.run)
-    return Launch(_apply_scales, programs, (*shape, *strides, *block, *config), device, num_warps=4)
-
-
-def _launch_elementwise(source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
-    target = torch.empty(source.shape, dtype=dtype, device=source.device)
-    source = as_matrix(source)
-    scale_strides: tuple[int, ...]
-    if is_single(scale):
-        block, scale_strides = PER_TENSOR, (0, 0)
-    else:
-        scale = as_matrix(scale)
-        scale_strides = scale.stride()
-    strides = (*source.stride(), *scale_strides)
-    _prepare_elementwise(source.shape, strides, tuple(block), (source.dtype, dtype), source.device)(
-        source, scale, target
-    )
-    return target
-
-
-def launch_dequantize(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> Tensor:
-    return _launch_elementwise(q, scale, block, out_dtype)
-
-
-def launch_quantize(
+def prepare_quantize(
     x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None, amax_cap: float | None
-) -> tuple[Tensor, Tensor]:
+) -> Callable[..., tuple[Tensor, Tensor]]:
     if scale is not None:
-        return _launch_elementwise(x, scale, block, dtype), scale.clone(memory_format=torch.contiguous_format)
-    matrix, device, cap = as_matrix(x), x.device, amax_cap or torch.inf
-    scale = torch.empty(scale_shape(x.shape, block), dtype=torch.float32, device=device)
-    if launch := _prepare_one_pass(matrix.shape, matrix.stride(), tuple(block), cap, (x.dtype, dtype), device):
-        q = torch.empty(x.shape, dtype=dtype, device=device)
-        launch(matrix, q, scale)
+        apply = prepare_apply_scales(x, scale, block, dtype)
+        return lambda x, block, dtype, scale, _: (apply(x, scale), scale.clone(memory_format=torch.contiguous_format))
+
+    shape, device, (m, k) = x.shape, x.device, matrix_shape(x.shape)
+    scales, (down, across) = scale_shape(shape, block), block_counts(shape, block)
+    recipe = (down * across, amax_cap or torch.inf, largest(dtype))
+    if config := plan_one_pass(m, k, block):
+        arguments = (m, k, *row_layout(x), x.stride(-1), *block_extent(m, k, block), across, *recipe, *config)
+        launch = Launch(
+            _quantize_blocks, ceil_div(down * across, config.blocks), arguments, device, num_warps=config.warps
+        )
+    else:
+        launch = Launch(_scales_from_amaxes, ceil_div(down * across, 128), recipe, device)
+        apply = prepare_apply_scales(x, torch.empty(scales, device="meta"), block, dtype)
+
+    def quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+        scale = torch.empty(scales, dtype=torch.float32, device=device)
+        if config is None:
+            launch(block_amax(as_matrix(x), block).contiguous(), scale)
+            return apply(x, scale), scale
+        q = torch.empty(shape, dtype=dtype, device=device)
+        launch(x, q, scale)
         return q, scale
-    count = scale.numel()
-    to_scales = Launch(_scales_from_amaxes, ceil_div(count, 128), (count, cap, largest(dtype)), device)
-    to_scales(block_amax(matrix, block).contiguous(), scale)
-    return _launch_elementwise(x, scale, block, dtype), scale
+
+    return quantize

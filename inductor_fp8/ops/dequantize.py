@@ -8,7 +8,7 @@ from ..formats import FLOAT_DTYPES
 from ..layout import PER_ROW, Block, as_matrix, map_blocks
 from .checks import check_dtype, check_fp8, check_scale
 from .gradients import differentiate
-from .library import define
+from .library import Function, define
 
 
 def reference(q: Tensor, scale: Tensor, block: Block = PER_ROW, out_dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -22,20 +22,20 @@ def _check(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> No
     check_dtype("out_dtype", out_dtype, FLOAT_DTYPES)
 
 
-def _compute(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> Tensor:
+def _prepare(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> Function:
     gpu = gpu_of(q.device)
     if gpu is None or not gpu.has_fp8 or q.numel() == 0:
-        return reference(q, scale, block, out_dtype)
-    from ..kernels.quantize import launch_dequantize
+        return reference
+    from ..kernels.quantize import prepare_apply_scales
 
-    return launch_dequantize(q, scale, block, out_dtype)
+    return prepare_apply_scales(q, scale, block, out_dtype)
 
 
 operator = define(
     "dequantize(Tensor q, Tensor scale, int[] block=[1, -1], ScalarType out_dtype=bfloat16) -> Tensor",
     reference=reference,
     check=_check,
-    compute=_compute,
+    prepare=_prepare,
     fake=lambda q, scale, block, out_dtype: q.new_empty(q.shape, dtype=out_dtype),
 )
 differentiate(operator)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import define
+from .library import define, register_autograd
 
 
 def _raise_no_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, what: str) -> Tensor:
@@ -19,7 +19,7 @@ _no_gradient = define(
     "_no_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str what) -> Tensor",
     reference=_raise_no_gradient,
     check=lambda *args: None,
-    compute=_raise_no_gradient,
+    prepare=lambda *args: _raise_no_gradient,
     fake=lambda grad, size, dtype, what: grad.new_empty(size, dtype=dtype),
 )
 
@@ -51,4 +51,4 @@ def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
         }
         return tuple(grads.get(name) for name in names[: len(ctx.needs_input_grad)])
 
-    torch.library.register_autograd(operator, backward, setup_context=save)
+    register_autograd(operator, save, backward)

@@ -1,49 +1,119 @@
-"""Registration with `torch.library`, the same for every operator."""
+"""Registration with `torch.library`, the same for every operator.
 
-import sys
+An operator written in Python can easily cost more host time than its kernel runs. So its arguments are checked, and
+its launch is planned, only once for each combination of sizes, strides, dtypes, devices and alignments.
+"""
+
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 NAMESPACE = "inductor_fp8"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 Function = Callable[..., Any]
 
+_MOST_PREPARED = 8192
+_prepared: dict[tuple[Any, ...], Function] = {}
+_eager: dict[Any, Function] = {}
 
-def _untraced(function: Function) -> Function:
-    """Keep Dynamo out of an operator that runs after a graph break, without importing Dynamo to say so."""
-    disabled = None
 
-    def run(*args: Any) -> Any:
-        nonlocal disabled
-        if disabled is None:
-            if "torch._dynamo" not in sys.modules:
-                return function(*args)
-            disabled = torch.compiler.disable(function)
-        return disabled(*args)
+def forget_prepared_calls() -> None:
+    _prepared.clear()
 
-    return run
+
+def _signature(args: Any) -> tuple[Any, ...]:
+    return tuple(
+        [
+            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
+            if isinstance(x, Tensor)
+            else _signature(x)
+            if type(x) is list
+            else x
+            for x in args
+        ]
+    )
+
+
+def _keep_dynamo_out(function: Function) -> None:
+    """Or it would compile an operator's insides after a graph break. `torch.compiler.disable` imports Dynamo, and
+    costs several microseconds a call."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
+def _defaults(reference: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    missing = reference.__code__.co_argcount - len(args)
+    return (reference.__defaults__ or ())[-missing:] if missing else ()
 
 
 def with_all_arguments(reference: Function, function: Function) -> Function:
     """The dispatcher drops trailing arguments that equal their defaults. Fill them in again from `reference`'s."""
-    count, defaults = reference.__code__.co_argcount, reference.__defaults__ or ()
-    return lambda *args: function(*args, *defaults[len(defaults) + len(args) - count :])
+    return lambda *args: function(*args, *_defaults(reference, args))
 
 
-def define(schema: str, *, reference: Function, check: Function, compute: Function, fake: Function) -> Any:
-    """Register an operator for every device, and return it. `check` runs before `compute` and before `fake`."""
+def prepared_on_first_call(prepare: Function) -> Function:
+    """For a step of an operator whose arguments only exist once the step before it has run."""
+    call = None
 
-    def checked(function: Function) -> Function:
-        def run(*args: Any) -> Any:
-            check(*args)
-            return function(*args)
+    def run(*args: Any) -> Any:
+        nonlocal call
+        call = call or prepare(*args)
+        return call(*args)
 
-        return with_all_arguments(reference, run)
+    return run
 
+
+def define(schema: str, *, reference: Function, check: Function, prepare: Function, fake: Function) -> Any:
+    """Register an operator for every device, and return it.
+
+    All four functions take the operator's arguments. `prepare` returns the function that computes the result, for
+    these and all like arguments, and so must keep none of the tensors.
+    """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, _untraced(checked(compute)), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", checked(fake), lib=_library)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    def run(*args: Any) -> Any:
+        args += _defaults(reference, args)
+        key = (name, _signature(args))
+        if (call := _prepared.get(key)) is None:
+            check(*args)
+            if len(_prepared) >= _MOST_PREPARED:
+                forget_prepared_calls()
+            call = _prepared[key] = prepare(*args)
+        return call(*args)
+
+    def run_fake(*args: Any) -> Any:
+        check(*args)
+        return fake(*args)
+
+    _keep_dynamo_out(run)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", with_all_arguments(reference, run_fake), lib=_library)
+    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+    _eager[operator] = run
+    return operator
+
+
+def register_autograd(operator: Any, save: Function, backward: Function) -> None:
+    """`torch.library.register_autograd`, without its second trip through the dispatcher when nothing else is due."""
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
+    for device in ("CPU", "CUDA"):
+        _add_shortcut(operator, device)
+
+
+def _add_shortcut(operator: Any, device: str) -> None:
+    key = f"Autograd{device}"
+    run, general = _eager[operator], torch.library.get_kernel(operator, key)
+    plain = torch.DispatchKeySet(getattr(torch.DispatchKey, device)).add(getattr(torch.DispatchKey, key)).raw_repr()
+
+    def shortcut(keys: Any, *args: Any) -> Any:
+        if keys.raw_repr() == plain and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return run(*args)
+        return general.call_boxed(keys, *args)
+
+    _keep_dynamo_out(shortcut)
+    _library.impl(operator, shortcut, key, with_keyset=True)

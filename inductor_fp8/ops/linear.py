@@ -10,7 +10,7 @@ from ..layout import PER_ROW, PER_TENSOR, Block
 from . import dequantize, quantize, scaled_mm
 from .checks import check_floats, check_product, check_recipe, check_scale
 from .gradients import differentiate
-from .library import define
+from .library import Function, define, prepared_on_first_call
 
 
 def reference(
@@ -54,6 +54,11 @@ def _check(
         raise ValueError("`input_scale` and `amax_cap` quantize `x`, which `input_block=None` turns off. Drop them.")
 
 
+def _prepare(*args: object) -> Function:
+    first, second = prepared_on_first_call(quantize.prepare), prepared_on_first_call(scaled_mm.prepare)
+    return functools.partial(reference, quantize=first, multiply=second)
+
+
 def _input_gradient(grad: Tensor, weight: Tensor, weight_scale: Tensor, weight_block: Block) -> Tensor:
     """Straight through the quantizer."""
     return grad @ dequantize.operator(weight, weight_scale, weight_block, grad.dtype)
@@ -64,7 +69,7 @@ operator = define(
     " int[] input_block=[1, -1], Tensor? input_scale=None, float? amax_cap=None, bool weight_only=False) -> Tensor",
     reference=reference,
     check=_check,
-    compute=functools.partial(reference, quantize=quantize.compute, multiply=scaled_mm.compute),
+    prepare=_prepare,
     fake=lambda x, weight, *args: x.new_empty((*x.shape[:-1], weight.shape[0])),
 )
 differentiate(operator, x=_input_gradient, bias=scaled_mm.bias_gradient)

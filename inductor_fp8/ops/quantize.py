@@ -10,7 +10,7 @@ from ..formats import FP8_DTYPES, MIN_AMAX, largest
 from ..layout import PER_ROW, Block, as_matrix, block_amax, map_blocks, scale_shape
 from .checks import check_dtype, check_floats, check_recipe
 from .gradients import differentiate
-from .library import define
+from .library import Function, define
 
 
 def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,15 +45,13 @@ def _check(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None, am
     check_recipe(x, block, scale, amax_cap)
 
 
-def compute(
-    x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None, amax_cap: float | None
-) -> tuple[Tensor, Tensor]:
+def prepare(x: Tensor, block: Block, dtype: torch.dtype, scale: Tensor | None, amax_cap: float | None) -> Function:
     gpu = gpu_of(x.device)
     if gpu is None or not gpu.has_fp8 or x.numel() == 0:
-        return reference(x, block, dtype, scale, amax_cap)
-    from ..kernels.quantize import launch_quantize
+        return reference
+    from ..kernels.quantize import prepare_quantize
 
-    return launch_quantize(x, block, dtype, scale, amax_cap)
+    return prepare_quantize(x, block, dtype, scale, amax_cap)
 
 
 def _fake(
@@ -68,7 +66,7 @@ operator = define(
     " -> (Tensor, Tensor)",
     reference=reference,
     check=_check,
-    compute=compute,
+    prepare=prepare,
     fake=_fake,
 )
 differentiate(operator)

@@ -8,7 +8,7 @@ from ..formats import FLOAT_DTYPES
 from ..layout import PER_ROW, Block, as_matrix, is_empty, is_row_scaled, map_blocks
 from .checks import check_dtype, check_fp8, check_product, check_scale
 from .gradients import differentiate
-from .library import define
+from .library import Function, define
 
 
 def reference(
@@ -55,7 +55,7 @@ def has_kernel(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, block_a: 
     return gpu_of(a.device) is not None and row_scaled and not is_empty(a) and not is_empty(b)
 
 
-def compute(
+def prepare(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
@@ -64,12 +64,12 @@ def compute(
     block_a: Block,
     block_b: Block,
     out_dtype: torch.dtype,
-) -> Tensor:
+) -> Function:
     if not has_kernel(a, b, scale_a, scale_b, block_a, block_b):
-        return reference(a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
-    from ..kernels.gemm import launch_gemm
+        return reference
+    from ..kernels.gemm import prepare_gemm
 
-    return launch_gemm(a, b, scale_a, scale_b, bias, out_dtype)
+    return prepare_gemm(a, b, scale_a, scale_b, bias, out_dtype)
 
 
 def bias_gradient(grad: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ operator = define(
     " int[] block_b=[1, -1], ScalarType out_dtype=bfloat16) -> Tensor",
     reference=reference,
     check=_check,
-    compute=compute,
+    prepare=prepare,
     fake=lambda a, b, *args: a.new_empty((*a.shape[:-1], b.shape[0]), dtype=args[-1]),
 )
 differentiate(operator, bias=bias_gradient)

@@ -93,7 +93,8 @@ def test_an_mlp_block_is_two_quantizers_and_two_gemms():
     weights = (operands(1, *shape, "meta")[1::2] for shape in ((4096, 1024), (1024, 4096)))
     code, _ = offline.generate(block, meta(4, 1024, 1024), meta(1024), *(x for pair in weights for x in pair))
     assert ["_tem_" in name for name in launches(code)] == [False, True, False, True]
-    assert "libdevice.exp2" in code.split("_store(result")[1].split("_prefetch(rows")[0], "GELU is in the first GEMM"
+    with_gelu = ["ex2.approx" in kernel.asm["ptx"] for kernel in offline.compile_kernels(code)]
+    assert with_gelu == [False, True, False, False]
 
 
 @pytest.mark.parametrize(("rows", "kernel", "variants"), [(16, "few_rows", 3), (4096, "hopper", 2)])

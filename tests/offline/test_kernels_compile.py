@@ -8,6 +8,7 @@ from support.oracle import E4M3, E5M2, operands
 import inductor_fp8 as fp8
 from inductor_fp8 import device
 from inductor_fp8.kernels import gemm, gemm_plan, launch
+from inductor_fp8.ops.library import forget_prepared_calls
 
 H100 = device.Gpu((9, 0), 132)
 
@@ -22,9 +23,9 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(launch.Launch, "__call__", compile_only)
     monkeypatch.setattr(device, "_query", lambda where: query(torch.device("cuda")))
-    gemm._prepare.cache_clear()
+    forget_prepared_calls()
     yield kernels
-    gemm._prepare.cache_clear()
+    forget_prepared_calls()
     gemm.tuned_kernels_work.cache_clear()
 
 
