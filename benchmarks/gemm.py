@@ -26,14 +26,17 @@ EPILOGUES: dict[str, Function] = {
 }
 
 
-def drawn_sizes(seed: int, count: int, fewest_rows: int, most_rows: int) -> list[Size]:
-    """Log-uniform, with N and K multiples of 16 as `torch._scaled_mm` needs. The plan was not fitted to these."""
+def drawn_sizes(seed: int, count: int, fewest_rows: int, most_rows: int, k_step: int = 16) -> list[Size]:
+    """Log-uniform, with N and K multiples of 16 as `torch._scaled_mm` needs. The plan is not fitted to these."""
     generator = random.Random(seed)
 
     def draw(low: int, high: int) -> int:
         return round(low * (high / low) ** generator.random())
 
-    return [(draw(fewest_rows, most_rows), 16 * draw(48, 1024), 16 * draw(48, 1024)) for _ in range(count)]
+    return [
+        (draw(fewest_rows, most_rows), 16 * draw(48, 1024), k_step * draw(768 // k_step, 16384 // k_step))
+        for _ in range(count)
+    ]
 
 
 def _inputs(size: Size, *, with_other: bool = False, with_floats: bool = False) -> tuple[Any, ...]:
@@ -134,11 +137,11 @@ def _takeover_candidates(fast: bool) -> dict[str, Function]:
 
 def takeovers() -> Iterator[Case]:
     """The narrower rules: where torch accumulates fast, or has per-tensor scales. `plain` covers the rest."""
-    short_k = [(m, n, k // 256 * 16) for m, n, k in drawn_sizes(5, 5, 257, 32768)]
-    for size in [*drawn_sizes(4, 5, 1, 256), *short_k]:
+    short_k = [(m, n, 128 + k % 8192 // 1024 * 128) for m, n, k in drawn_sizes(5, 6, 65, 32768)]
+    for size in [*drawn_sizes(4, 4, 1, 64, k_step=128), *short_k]:
         make_candidates = functools.partial(_takeover_candidates, True)
         yield _case("row scales, fast", size, functools.partial(_inputs, size), make_candidates, _exact, 0.02)
-    for size in drawn_sizes(6, 6, 1, 32):
+    for size in drawn_sizes(6, 5, 1, 32, k_step=128):
         make_candidates = functools.partial(_takeover_candidates, False)
         yield _case("tensor scales", size, functools.partial(_per_tensor_inputs, size), make_candidates, _exact, 0.005)
 

@@ -15,12 +15,25 @@ class Suite(NamedTuple):
 
 SUITES = {
     "many-rows": Suite(lambda: gemm.plain(gemm.MANY_ROWS), ("_scaled_mm", "FBGEMM fast")),
-    "many-rows-drawn": Suite(lambda: gemm.plain(gemm.drawn_sizes(1, 8, 2048, 16384)), ("_scaled_mm", "FBGEMM fast")),
+    "many-rows-drawn": Suite(
+        lambda: gemm.plain(gemm.drawn_sizes(1, 5, 2048, 16384) + gemm.drawn_sizes(7, 5, 2048, 16384, 128)),
+        ("_scaled_mm", "FBGEMM fast"),
+    ),
     "epilogues": Suite(gemm.epilogues, ("stock compiled",)),
     "few-rows": Suite(lambda: gemm.plain(gemm.FEW_ROWS), ("_scaled_mm", "FBGEMM")),
-    "few-rows-drawn": Suite(lambda: gemm.plain(gemm.drawn_sizes(2, 10, 1, 64)), ("_scaled_mm", "FBGEMM")),
+    "few-rows-drawn": Suite(
+        lambda: gemm.plain(gemm.drawn_sizes(2, 5, 1, 64) + gemm.drawn_sizes(8, 5, 1, 64, 128)), ("_scaled_mm", "FBGEMM")
+    ),
     "middle-rows": Suite(
-        lambda: gemm.plain([(256, 4096, 4096), (1024, 4096, 4096), *gemm.drawn_sizes(3, 14, 65, 2047)]), ("_scaled_mm",)
+        lambda: gemm.plain(
+            [
+                (256, 4096, 4096),
+                (1024, 4096, 4096),
+                *gemm.drawn_sizes(3, 8, 65, 2047),
+                *gemm.drawn_sizes(9, 6, 65, 2047, 128),
+            ]
+        ),
+        ("_scaled_mm",),
     ),
     "takeover": Suite(gemm.takeovers, ("stock",)),
     "conversion": Suite(conversion.throughput, ("copy",)),

@@ -35,9 +35,13 @@ class _Call(NamedTuple):
 
 def is_faster(m: int, k: int, per_tensor: bool, fast_accumulation: bool) -> bool:
     """Whether we beat torch at this size on an H100. `docs/performance.md` has the timings."""
-    if per_tensor:  # cuBLASLt, which has more tile shapes than we do
-        return m <= 32
-    return not fast_accumulation or m <= 256 or k <= 1024
+    has_whole_lines = k % 128 == 0  # otherwise loads straddle cache lines, which torch's multicast suffers less from
+    if not per_tensor and not fast_accumulation:
+        return has_whole_lines or m <= FEW_ROWS or m >= 2048
+    # Per-tensor scales go to cuBLASLt, which has more tile shapes than we do.
+    if m <= (32 if per_tensor else FEW_ROWS):
+        return has_whole_lines or k <= 4096
+    return not per_tensor and has_whole_lines and k <= 1024
 
 
 def _read_v1(

@@ -59,7 +59,7 @@ def test_decoding_by_bits_is_exact_for_every_code(kernel_device, force, monkeypa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", gemm_plan.HOPPER_STEP_COSTS, ids=str)
+@pytest.mark.parametrize("tile", gemm_plan.HOPPER_TILES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.float16, True), (torch.float32, False)]
 )

@@ -78,8 +78,7 @@ class Portable(NamedTuple):
 
 Config = FewRows | Hopper | Portable
 
-# (bands, block_n) -> the time for 128 of K. Small tiles do not keep up: they wait for the L2 and for each product.
-HOPPER_STEP_COSTS = {(2, 128): 0.76, (1, 128): 0.39, (1, 64): 0.25}
+HOPPER_TILES = [(2, 128), (1, 128), (1, 64)]
 # With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
 FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
 PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
@@ -122,25 +121,48 @@ def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> P
     return Portable(*tile, *bits)
 
 
+def _straddling(k: int) -> tuple[float, bool]:
+    """The share of a row's 128-byte pieces that span two cache lines, and whether some also split a 32-byte sector."""
+    return 1 - math.gcd(k, 128) / 128, k % 32 != 0
+
+
+def _with_dram(cost: float, problem: Problem) -> float:
+    """A soft maximum of `cost` and the time to read the operands once."""
+    reading = (problem.m + problem.n) * problem.k / 2.8e6 * (1.2 if problem.k % 64 else 1)
+    return (cost**4 + reading**4) ** 0.25
+
+
 def _hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
-    bands_each = math.ceil(config.programs(problem.m, problem.n) / gpu.multiprocessors)
-    # A two-band config computes a lone band too, but with too few stages to hide the latency.
-    step = HOPPER_STEP_COSTS[config[:2]] * (bands_each / config.bands + 0.04 * (bands_each % config.bands))
-    return 3.3 + ceil_div(problem.k, 128) * step + 0.1 * bands_each
+    bands = config.programs(problem.m, problem.n)
+    bands_each = ceil_div(bands, gpu.multiprocessors)
+    lines, sectors = _straddling(problem.k)
+    # Loading 128 bytes of one row. It is mostly the L2 that is short, so it is faster while multiprocessors idle.
+    busy = min(1, bands / gpu.multiprocessors / min(config.bands, bands_each))
+    is_ragged = problem.m % 128 != 0  # TMA fills the rows past M more slowly than it loads real ones
+    row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.68 + 0.32 * busy) * (1 + 0.25 * is_ragged)
+    one_band = max(0.05 + 0.06 * is_ragged + 0.002 * config.block_n, (128 + config.block_n) * row)
+    if config.bands == 1:
+        step = bands_each * one_band
+    else:  # a lone band has fewer stages here to hide the latency
+        pairs = bands_each // 2 if problem.m > 128 else 0
+        step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * 1.2
+    return 2.9 + _with_dram(ceil_div(problem.k, 128) * step, problem)
 
 
 def _few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     programs = config.programs(problem.m, problem.n)
-    k = ceil_div(problem.k, 128 * config.slices) * 128 * config.slices
-    # A multiprocessor's asynchronous copies bring in about 52 KB a microsecond.
-    loading = ceil_div(programs, gpu.multiprocessors) * (config.block_m + config.block_n) * k / 52e3
-    # Over a long K, programs that share weights drift apart, and each fetches them from DRAM.
-    drift = 1.02 if config.block_m < problem.m and problem.k > 8192 else 1.0
-    return 2.0 + loading * drift + 1e-3 * config.slices + 2e-3 * programs
+    lines, sectors = _straddling(problem.k)
+    steps = ceil_div(problem.k, 128 * config.slices) * config.slices
+    rows = ceil_div(programs, gpu.multiprocessors) * (config.block_m + config.block_n)
+    row = 0.0016 * (1 + 0.23 * lines + 0.28 * sectors)
+    # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
+    # where the programs drift apart and each fetches them from DRAM.
+    is_wide, drifts = config.block_m * config.slices > 64, config.block_m < problem.m and problem.k > 8192
+    return 2.0 + _with_dram(rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts), problem) + 1e-3 * programs
 
 
 def _plan_hopper(problem: Problem, gpu: Gpu) -> Hopper:
-    configs = (hopper_config(*tile, problem.out_dtype) for tile in HOPPER_STEP_COSTS)
+    configs = (hopper_config(*tile, problem.out_dtype) for tile in HOPPER_TILES)
     return min(configs, key=lambda config: _hopper_cost(config, problem, gpu))
 
 

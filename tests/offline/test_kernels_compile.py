@@ -34,7 +34,7 @@ def assert_fits(kernel):
     assert "STL" not in offline.machine_code(kernel), "registers spill"
 
 
-@pytest.mark.parametrize("tile", gemm_plan.HOPPER_STEP_COSTS, ids=str)
+@pytest.mark.parametrize("tile", gemm_plan.HOPPER_TILES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)]
 )

@@ -1,0 +1,35 @@
+"""The snippets in the docs, and the examples, run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+
+ROOT = Path(__file__).parent.parent
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run(page):
+    namespace = {}
+    for snippet in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
+        exec(compile(snippet, str(page), "exec"), namespace)
+    assert "fp8" in namespace
+
+
+def test_the_generation_example(tmp_path, monkeypatch, capsys):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(64)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{{ messages[0].content }}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, vocab_size=64, eos_token_id=None)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["generate", "--model", str(tmp_path), "--prompt", "w5 w6", "--tokens", "8"])
+    runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "7 layers in FP8" in printed and float(re.search(r"KL divergence (\S+)", printed)[1]) < 0.01
