@@ -179,7 +179,8 @@ def plan(problem: Problem, gpu: Gpu) -> Config:
     if not _can_tune(problem, gpu):
         return portable_config(PORTABLE_TILES[0 if problem.m <= 32 else 1 if problem.m <= 512 else 2], problem, gpu)
     few_rows, hopper = _plan_few_rows(problem, gpu), _plan_hopper(problem, gpu)
-    if problem.m <= FEW_ROWS or _few_rows_cost(few_rows, problem, gpu) < _hopper_cost(hopper, problem, gpu):
+    # With more rows the few-rows kernel also runs short of L2 bandwidth, which its cost leaves out.
+    if problem.m <= FEW_ROWS or 1.12 * _few_rows_cost(few_rows, problem, gpu) < _hopper_cost(hopper, problem, gpu):
         return few_rows
     return hopper
 
