@@ -1,9 +1,40 @@
 """Fast, accurate FP8 operators for `torch.compile`."""
 
 from . import config, inductor_hook
-from .functional import dequantize, linear, quantize, scaled_mm
+from .functional import (
+    bias_add,
+    cat_reorder_batched_ad_indices,
+    dequantize,
+    linear,
+    pack_padded,
+    pack_rowwise,
+    quantize,
+    reorder_batched_ad_indices,
+    reorder_batched_ad_lengths,
+    reorder_batched_sequence_embeddings,
+    scaled_mm,
+    unpack_padded,
+    unpack_rowwise,
+)
 from .modules import Linear, convert
 
-__all__ = ["Linear", "config", "convert", "dequantize", "linear", "quantize", "scaled_mm"]
+__all__ = [
+    "Linear",
+    "bias_add",
+    "cat_reorder_batched_ad_indices",
+    "config",
+    "convert",
+    "dequantize",
+    "linear",
+    "pack_padded",
+    "pack_rowwise",
+    "quantize",
+    "reorder_batched_ad_indices",
+    "reorder_batched_ad_lengths",
+    "reorder_batched_sequence_embeddings",
+    "scaled_mm",
+    "unpack_padded",
+    "unpack_rowwise",
+]
 
 inductor_hook.install()

@@ -87,3 +87,45 @@ def linear(
         amax_cap,
         weight_only,
     )
+
+
+def bias_add(x: Tensor, bias: Tensor, dim: int = -1) -> Tensor:
+    """Add `bias` along `dim`, in fp32. The result has the dtype and the memory order of `x`."""
+    return _operators.bias_add.default(x, bias, dim)
+
+
+def pack_rowwise(x: Tensor, forward: bool = True) -> Tensor:
+    """FBGEMM's rowwise FP8 bytes: each row's codes, then its multiplier. `forward` picks e4m3 over e5m2."""
+    return _operators.pack_rowwise.default(x, forward)
+
+
+def unpack_rowwise(packed: Tensor, forward: bool = True, *, out_dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inverse of `pack_rowwise`. The width comes back rounded up to a multiple of 4, with zeros."""
+    return _operators.unpack_rowwise.default(packed, forward, out_dtype)
+
+
+def pack_padded(x: Tensor, forward: bool = True, row_dim: int = 256) -> Tensor:
+    """FBGEMM's padded rowwise FP8 bytes, with a multiplier for every `row_dim` values of a row."""
+    return _operators.pack_padded.default(x, forward, row_dim)
+
+
+def unpack_padded(
+    packed: Tensor,
+    forward: bool = True,
+    row_dim: int = 256,
+    *,
+    output_last_dim: int | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """The inverse of `pack_padded`, also of several results joined along the last dim.
+
+    Without `output_last_dim`, the width is read from the data, which waits for the device.
+    """
+    return _operators.unpack_padded.default(packed, forward, row_dim, output_last_dim, out_dtype)
+
+
+# These take FBGEMM's arguments, by position or by name.
+reorder_batched_ad_lengths = _operators.reorder_batched_ad_lengths.default
+reorder_batched_ad_indices = _operators.reorder_batched_ad_indices.default
+reorder_batched_sequence_embeddings = _operators.reorder_batched_sequence_embeddings.default
+cat_reorder_batched_ad_indices = _operators.cat_reorder_batched_ad_indices.default

@@ -4,33 +4,19 @@ import importlib
 import importlib.util
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_INDUCTOR = "torch._inductor.compile_fx"
 
+class _ImportWatcher:
+    """An import finder that finds nothing itself: it appends a callback to the loading of one module."""
 
-def _load_lowerings() -> None:
-    try:
-        importlib.import_module("inductor_fp8.lowerings").install()
-    except Exception as error:
-        warnings.warn(
-            f"inductor_fp8 does not recognise this version of Inductor ({error!r}). "
-            "Its operators still run, unfused, and it takes nothing over.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-
-
-class _InductorWatcher:
-    """An import finder that finds nothing itself: it appends our loading to Inductor's."""
-
-    def __init__(self) -> None:
-        self._searching = False
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name, self._callback, self._searching = name, callback, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _INDUCTOR or self._searching:
+        if name != self._name or self._searching:
             return None
         self._searching = True
         try:
@@ -39,18 +25,35 @@ class _InductorWatcher:
             self._searching = False
         if spec is None or spec.loader is None:
             return None
-        load_inductor = spec.loader.exec_module
+        load = spec.loader.exec_module
 
-        def load_both(module: ModuleType) -> None:
-            load_inductor(module)
-            _load_lowerings()
+        def load_and_call(module: ModuleType) -> None:
+            load(module)
+            self._callback()
 
-        spec.loader.exec_module = load_both  # type: ignore[method-assign]
+        spec.loader.exec_module = load_and_call  # type: ignore[method-assign]
         return spec
 
 
-def install() -> None:
-    if _INDUCTOR in sys.modules:
-        _load_lowerings()
+def after_import(name: str, callback: Callable[[], None], consequence: str) -> None:
+    """Run `callback` once the module `name` is imported. If it fails, warn of `consequence`, and let the import pass."""
+
+    def call() -> None:
+        try:
+            callback()
+        except Exception as error:
+            message = f"inductor_fp8 does not recognise this version of {name} ({error!r}). {consequence}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    if name in sys.modules:
+        call()
     else:
-        sys.meta_path.insert(0, _InductorWatcher())
+        sys.meta_path.insert(0, _ImportWatcher(name, call))
+
+
+def install() -> None:
+    after_import(
+        "torch._inductor.compile_fx",
+        lambda: importlib.import_module("inductor_fp8.lowerings").install(),
+        "Its operators still run, unfused, and it takes nothing over.",
+    )

@@ -21,6 +21,17 @@ def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step
 
 
+def power_of_two(size: int) -> int:
+    """The least that is no smaller than `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def common_unit(*sizes: int) -> int:
+    """The widest vector, up to 8, that divides all of `sizes`. Triton by itself only notices multiples of 16, so a
+    kernel takes such sizes in units, and multiplies by the unit as a constant."""
+    return math.gcd(8, *sizes)
+
+
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 

@@ -3,7 +3,7 @@
 
 def install() -> None:
     """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
-    from . import cache_key, decompositions, epilogue, gelu, gemm, takeover
+    from . import cache_key, decompositions, epilogue, fbgemm, gelu, gemm, lookup, takeover, unpack
 
-    for extension in (cache_key, epilogue, gemm, decompositions, gelu, takeover):
+    for extension in (cache_key, epilogue, gemm, unpack, decompositions, lookup, gelu, takeover, fbgemm):
         extension.install()

@@ -10,8 +10,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
 from inductor_fp8.layout import Block, aligned_copy, matrix_shape
-from inductor_fp8.ops import dequantize, linear, quantize, scaled_mm
+from inductor_fp8.ops import bias_add, dequantize, linear, quantize, scaled_mm, unpack
 from inductor_fp8.ops.library import with_all_arguments
+from inductor_fp8.packed_format import buckets_for_unpacking, hfp8
 
 from .arithmetic import divide_exactly, round_to
 
@@ -80,12 +81,21 @@ def _linear(x: Tensor, *arguments: Any) -> Any:
     return linear.reference(x, *arguments, quantize=quantize.operator, multiply=scaled_mm.operator)
 
 
+def _unpack_rowwise(packed: Tensor, forward: bool, out_dtype: torch.dtype) -> Any:
+    """On the CPU only. On a GPU, the template reads each row's multiplier once, and not once for each value."""
+    if gpu_of(packed.device) is not None or not packed.is_cpu:
+        return NotImplemented
+    return unpack.reference(packed, hfp8(forward), buckets_for_unpacking(packed.shape[-1], None), out_dtype)
+
+
 def install() -> None:
-    for module, decompose in (
-        (quantize, _quantize),
-        (dequantize, _dequantize),
-        (scaled_mm, _scaled_mm),
-        (linear, _linear),
+    for operator, decompose in (
+        (quantize.operator, _quantize),
+        (dequantize.operator, _dequantize),
+        (scaled_mm.operator, _scaled_mm),
+        (linear.operator, _linear),
+        (bias_add.operator, bias_add.reference),
+        (unpack.rowwise, _unpack_rowwise),
     ):
-        decomposition.decompositions[module.operator] = with_all_arguments(module.reference, decompose)
+        decomposition.decompositions[operator] = with_all_arguments(operator, decompose)
     decomposition.fast_random_decomps.cache_clear()

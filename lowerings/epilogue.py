@@ -1,4 +1,4 @@
-"""Which pointwise work fuses into a GEMM, and how it is written there."""
+"""Which pointwise work fuses into a template, and how it is written there."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -39,11 +39,15 @@ KNOWN_OPERATIONS = _CHEAP | _STRAIGHT | _BRANCHING
 """What Gluon is known to compile. Anything else runs as its own kernel."""
 
 
-class GemmBuffer(ir.TritonTemplateBuffer):
+class TemplateResult(ir.TritonTemplateBuffer):
+    """The result of one of our templates."""
+
+
+class GemmResult(TemplateResult):
     """The result of one of our GEMM kernels."""
 
 
-class HopperBuffer(GemmBuffer):
+class HopperResult(GemmResult):
     """The result of the Hopper kernel."""
 
 
@@ -78,12 +82,12 @@ def _suits_hopper(gemm: Any, nodes: Iterable[Any]) -> bool:
 def reads_only_gemms(names: Iterable[str]) -> bool:
     """Whether pointwise work that reads these buffers is sure to be ready when its last GEMM is."""
     computed = [V.graph.try_get_buffer(name) for name in names if name not in V.graph.graph_inputs]
-    return bool(computed) and all(isinstance(buffer, GemmBuffer) for buffer in computed)
+    return bool(computed) and all(isinstance(buffer, GemmResult) for buffer in computed)
 
 
 def _allows_vertical(first: Any, second: Any) -> bool:
     gemm = first.get_template_node()
-    if isinstance(gemm, HopperBuffer):
+    if isinstance(gemm, HopperResult):
         return _suits_hopper(gemm, [*first.get_nodes()[1:], *second.get_nodes()])
     # Inductor serves templates last, when a reduction would already have taken their epilogue.
     is_epilogue = (
@@ -94,7 +98,7 @@ def _allows_vertical(first: Any, second: Any) -> bool:
 
 def _allows_horizontal(first: Any, second: Any) -> bool:
     """Work that does not need the product would only hold up the storer."""
-    return not any(isinstance(node.get_template_node(), HopperBuffer) for node in (first, second))
+    return not any(isinstance(node.get_template_node(), HopperResult) for node in (first, second))
 
 
 def _restricted(can_fuse: Any, allows: Any) -> Any:
@@ -104,11 +108,11 @@ def _restricted(can_fuse: Any, allows: Any) -> Any:
 
 
 def _with_merged_loops(shared_data: Any) -> Any:
-    """A GEMM writes [M, N] and its consumer may read [batch, tokens, N]. Inductor sees that they are the same for any
-    producer but a template."""
+    """A template writes [M, N] and its consumer may read [batch, tokens, N]. Inductor sees that they are the same for any
+    other producer."""
 
     def merged(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> int:
-        if isinstance(first.get_template_node(), GemmBuffer):
+        if isinstance(first.get_template_node(), TemplateResult):
             written = {access.normalize() for access in first.read_writes.writes if isinstance(access, MemoryDep)}
             for read in second.read_writes.reads:
                 if isinstance(read, MemoryDep) and read.normalize() in written:

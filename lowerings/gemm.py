@@ -4,7 +4,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import lowering
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
@@ -17,14 +17,7 @@ from inductor_fp8.ops.library import with_all_arguments
 
 from . import sizes
 from .gemm_template import Variants, emit_gemm
-
-
-def _in_memory(x: Any, size: list[sympy.Expr]) -> Any:
-    """`x` as a buffer of `size` with settled strides: contiguous, if they were still free."""
-    x = ir.ExternKernel.realize_input(lowering.view(x, size))
-    if isinstance(x.get_layout(), ir.FlexibleLayout):
-        ir.as_storage_and_layout(x, freeze=True, want_contiguous=True)
-    return x
+from .template import call_eager, in_memory
 
 
 def _is_aligned(x: Any) -> bool:
@@ -50,11 +43,10 @@ def _lower(
         for scale, block in ((scale_a, block_a), (scale_b, block_b))
     )
     if gpu is None or not gpu.has_fp8 or not is_row_scaled or 0 in (a.get_numel(), b.get_numel()):
-        call_eager = lowering.fallback_handler(scaled_mm.operator, add_to_fallback_set=False)
-        return call_eager(a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
+        return call_eager(scaled_mm.operator, a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
 
     leading = a.get_size()[:-1]
-    a, b = (_in_memory(x, [sympy_product(x.get_size()[:-1]), x.get_size()[-1]]) for x in (a, b))
+    a, b = (in_memory(x, [sympy_product(x.get_size()[:-1]), x.get_size()[-1]]) for x in (a, b))
     (m, k), n = a.get_size(), b.get_size()[0]
     is_aligned = _is_aligned(a) and _is_aligned(b) and tuned_kernels_work(device)
     sizes.is_multiple(n, 16)  # once known, it lets the stores be wide
@@ -66,10 +58,10 @@ def _lower(
         variants = gemm_plan.plan_dynamic(problem, gpu)
         for limit in (FEW_ROWS, MOST_TUNED_SIZE):
             sizes.holds(sympy.Le(m, limit))  # so that the other side gets its own graph
-    vectors = [_in_memory(x, [x.get_numel()]) for x in (scale_a, scale_b, bias) if x is not None]
+    vectors = [in_memory(x, [x.get_numel()]) for x in (scale_a, scale_b, bias) if x is not None]
     return lowering.view(emit_gemm(a, b, vectors, out_dtype, variants, gpu), [*leading, n])
 
 
 def install() -> None:
     register = lowering.register_lowering(scaled_mm.operator, type_promotion_kind=None)
-    register(with_all_arguments(scaled_mm.reference, _lower))
+    register(with_all_arguments(scaled_mm.operator, _lower))

@@ -41,13 +41,18 @@ def _run(CODE: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_fp8(x: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The correctly rounded fp32 `x / scale`, rounded once more to FP8, saturating."""
-    operands = (x, scale, _run(_EXACT_RECIPROCAL, scale))
-    quotient = tl.inline_asm_elementwise(_EXACT_QUOTIENT, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+def divide_exactly(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`x / divisor` in fp32, correctly rounded, and cheap where many `x` share a divisor."""
+    operands = (x, divisor, _run(_EXACT_RECIPROCAL, divisor))
+    return tl.inline_asm_elementwise(_EXACT_QUOTIENT, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def cast_to_fp8(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """From fp32, with one rounding, saturating."""
     if not cuda_capability_geq(9):
-        quotient = _run(_ROUND_TO_E5M2 if DTYPE.is_fp8e5() else _ROUND_TO_E4M3, quotient)
-    return quotient.to(DTYPE)
+        x = _run(_ROUND_TO_E5M2 if DTYPE.is_fp8e5() else _ROUND_TO_E4M3, x)
+    return x.to(DTYPE)
 
 
 @triton.jit

@@ -21,7 +21,7 @@ from ..layout import (
     scale_shape,
 )
 from .indexing import offset_of
-from .intrinsics import encode_fp8
+from .intrinsics import cast_to_fp8, divide_exactly
 from .launch import Launch
 from .quantize_plan import block_extent, plan_elementwise, plan_one_pass
 
@@ -65,7 +65,7 @@ def _quantize_blocks(
     amax = tl.max(tl.max(tl.abs(values).to(tl.int32, bitcast=True), 2), 1).to(tl.float32, bitcast=True)
     scales = _scale_from_amax(amax, cap, LARGEST)
     tl.store(scale + blocks, scales, blocks < count)
-    tl.store(q + rows * K + cols, encode_fp8(values, scales[:, None, None], q.dtype.element_ty), mask)
+    tl.store(q + rows * K + cols, cast_to_fp8(divide_exactly(values, scales[:, None, None]), q.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -112,7 +112,8 @@ def _apply_scales(
     mask = (rows < M) & (cols < K)
     values = tl.load(source + offset_of(rows, row_sizes, row_strides) + cols * k_stride, mask).to(tl.float32)
     DTYPE: tl.constexpr = target.dtype.element_ty
-    tl.store(target + rows * K + cols, encode_fp8(values, scales, DTYPE) if DTYPE.is_fp8() else values * scales, mask)
+    values = cast_to_fp8(divide_exactly(values, scales), DTYPE) if DTYPE.is_fp8() else values * scales
+    tl.store(target + rows * K + cols, values, mask)
 
 
 def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Callable[..., Tensor]:

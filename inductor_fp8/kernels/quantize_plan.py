@@ -3,14 +3,10 @@
 import math
 from typing import NamedTuple
 
-from ..layout import WHOLE, Block
+from ..layout import WHOLE, Block, power_of_two
 
 _TILE = 4096  # elements for four warps: enough loads in flight for each thread
 _ON_CHIP = 32768  # 32 fp32 registers for each of 1024 threads
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 class OnePass(NamedTuple):
@@ -40,7 +36,7 @@ def block_extent(m: int, k: int, block: Block) -> tuple[int, int]:
 
 def plan_one_pass(m: int, k: int, block: Block) -> OnePass | None:
     """None for blocks that do not fit on chip, or are too tall and narrow to be read in whole sectors."""
-    rows, cols = map(_power_of_two, block_extent(m, k, block))
+    rows, cols = map(power_of_two, block_extent(m, k, block))
     if rows * cols > _ON_CHIP or (rows > 1 and cols < min(k, 16)):
         return None
     return OnePass(max(1, _TILE // (rows * cols)), rows, cols)
@@ -48,6 +44,6 @@ def plan_one_pass(m: int, k: int, block: Block) -> OnePass | None:
 
 def plan_elementwise(k: int, block: Block) -> Elementwise:
     # A width that divides K wastes no lanes, as long as it still spans whole cache lines.
-    width = math.gcd(k, 1024) if k % 128 == 0 else min(_power_of_two(k), 256)
+    width = math.gcd(k, 1024) if k % 128 == 0 else min(power_of_two(k), 256)
     run = width if block[1] == WHOLE else math.gcd(block[1], width)
     return Elementwise(_TILE // width, width // run, run)

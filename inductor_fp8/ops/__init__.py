@@ -1,5 +1,5 @@
-"""The operators of `torch.ops.inductor_fp8`: one module each, with its checks, reference and registration."""
+"""The operators of `torch.ops.inductor_fp8`, each with its checks, reference and registration."""
 
-from . import dequantize, linear, quantize, scaled_mm
+from . import bias_add, dequantize, linear, pack, quantize, reorder, scaled_mm, unpack
 
-__all__ = ["dequantize", "linear", "quantize", "scaled_mm"]
+__all__ = ["bias_add", "dequantize", "linear", "pack", "quantize", "reorder", "scaled_mm", "unpack"]

@@ -16,15 +16,15 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype], f
 
 def check_floats(name: str, x: Tensor) -> None:
     check_dtype(name, x.dtype, FLOAT_DTYPES, f" Cast it with `{name}.float()`.")
-    _check_rank(name, x)
+    check_rank(name, x)
 
 
 def check_fp8(name: str, q: Tensor) -> None:
     check_dtype(name, q.dtype, FP8_DTYPES, " Make it with fp8.quantize.")
-    _check_rank(name, q)
+    check_rank(name, q)
 
 
-def _check_rank(name: str, x: Tensor) -> None:
+def check_rank(name: str, x: Tensor) -> None:
     if x.dim() == 0:
         raise ValueError(f"`{name}` must have at least one dim. Use `{name}.reshape(1)`.")
 
@@ -37,6 +37,11 @@ def check_device(name: str, x: Tensor, device: torch.device) -> None:
 def check_block(name: str, block: Block) -> None:
     if len(block) != 2 or any(step < 1 and step != WHOLE for step in block):
         raise ValueError(f"`{name}` must be (rows, cols), each positive or -1 for all, but is {tuple(block)}.")
+
+
+def check_row_dim(row_dim: int | None) -> None:
+    if row_dim is not None and (row_dim <= 0 or row_dim % 4 != 0):
+        raise ValueError(f"`row_dim` must be a positive multiple of 4, but is {row_dim}.")
 
 
 def check_scale(name: str, scale: Tensor, x: Tensor, block_name: str, block: Block) -> None:

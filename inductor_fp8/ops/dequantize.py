@@ -33,7 +33,6 @@ def _prepare(q: Tensor, scale: Tensor, block: Block, out_dtype: torch.dtype) -> 
 
 operator = define(
     "dequantize(Tensor q, Tensor scale, int[] block=[1, -1], ScalarType out_dtype=bfloat16) -> Tensor",
-    reference=reference,
     check=_check,
     prepare=_prepare,
     fake=lambda q, scale, block, out_dtype: q.new_empty(q.shape, dtype=out_dtype),

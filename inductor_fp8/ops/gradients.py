@@ -17,7 +17,6 @@ def _raise_no_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, what: 
 # An operator, so that the error comes when backward runs: torch.compile traces backward even if nobody will run it.
 _no_gradient = define(
     "_no_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str what) -> Tensor",
-    reference=_raise_no_gradient,
     check=lambda *args: None,
     prepare=lambda *args: _raise_no_gradient,
     fake=lambda grad, size, dtype, what: grad.new_empty(size, dtype=dtype),

@@ -46,14 +46,19 @@ def _keep_dynamo_out(function: Function) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
-def _defaults(reference: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    missing = reference.__code__.co_argcount - len(args)
-    return (reference.__defaults__ or ())[-missing:] if missing else ()
+def _defaults(operator: Any) -> tuple[Any, ...]:
+    """One for each argument. The schema knows a dtype only by its number."""
+    dtypes = {6: torch.float32, 15: torch.bfloat16, 24: torch.float8_e4m3fn}
+    return tuple(
+        dtypes.get(argument.default_value) if "ScalarType" in str(argument.real_type) else argument.default_value
+        for argument in operator._schema.arguments
+    )
 
 
-def with_all_arguments(reference: Function, function: Function) -> Function:
-    """The dispatcher drops trailing arguments that equal their defaults. Fill them in again from `reference`'s."""
-    return lambda *args: function(*args, *_defaults(reference, args))
+def with_all_arguments(operator: Any, function: Function) -> Function:
+    """The dispatcher drops trailing arguments that equal their defaults. Fill them in again."""
+    defaults = _defaults(operator)
+    return lambda *args: function(*args, *defaults[len(args) :])
 
 
 def prepared_on_first_call(prepare: Function) -> Function:
@@ -68,16 +73,18 @@ def prepared_on_first_call(prepare: Function) -> Function:
     return run
 
 
-def define(schema: str, *, reference: Function, check: Function, prepare: Function, fake: Function) -> Any:
+def define(schema: str, *, check: Function, prepare: Function, fake: Function) -> Any:
     """Register an operator for every device, and return it.
 
-    All four functions take the operator's arguments. `prepare` returns the function that computes the result, for
+    The three functions take all of the operator's arguments. `prepare` returns the function that computes the result, for
     these and all like arguments, and so must keep none of the tensors.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+    defaults = _defaults(operator)
 
     def run(*args: Any) -> Any:
-        args += _defaults(reference, args)
+        args += defaults[len(args) :]
         key = (name, _signature(args))
         if (call := _prepared.get(key)) is None:
             check(*args)
@@ -92,10 +99,17 @@ def define(schema: str, *, reference: Function, check: Function, prepare: Functi
 
     _keep_dynamo_out(run)
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", with_all_arguments(reference, run_fake), lib=_library)
-    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+    torch.library.register_fake(f"{NAMESPACE}::{name}", with_all_arguments(operator, run_fake), lib=_library)
     _eager[operator] = run
     return operator
+
+
+def define_composite(schema: str, function: Function) -> Any:
+    """Register an operator that is only a sequence of others, and is traced as those."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _keep_dynamo_out(function)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
 def register_autograd(operator: Any, save: Function, backward: Function) -> None:

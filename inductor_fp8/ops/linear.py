@@ -67,7 +67,6 @@ def _input_gradient(grad: Tensor, weight: Tensor, weight_scale: Tensor, weight_b
 operator = define(
     "linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias=None, int[] weight_block=[1, -1],"
     " int[] input_block=[1, -1], Tensor? input_scale=None, float? amax_cap=None, bool weight_only=False) -> Tensor",
-    reference=reference,
     check=_check,
     prepare=_prepare,
     fake=lambda x, weight, *args: x.new_empty((*x.shape[:-1], weight.shape[0])),

@@ -64,7 +64,6 @@ def _fake(
 operator = define(
     "quantize(Tensor x, int[] block=[1, -1], ScalarType dtype=float8_e4m3fn, Tensor? scale=None, float? amax_cap=None)"
     " -> (Tensor, Tensor)",
-    reference=reference,
     check=_check,
     prepare=prepare,
     fake=_fake,

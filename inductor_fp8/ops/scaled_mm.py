@@ -79,7 +79,6 @@ def bias_gradient(grad: Tensor) -> Tensor:
 operator = define(
     "scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, int[] block_a=[1, -1],"
     " int[] block_b=[1, -1], ScalarType out_dtype=bfloat16) -> Tensor",
-    reference=reference,
     check=_check,
     prepare=prepare,
     fake=lambda a, b, *args: a.new_empty((*a.shape[:-1], b.shape[0]), dtype=args[-1]),

@@ -1,0 +1,166 @@
+"""The pack kernel, for both of FBGEMM's packed formats."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..device import Gpu
+from ..layout import ceil_div, common_unit, matrix_shape, power_of_two, row_layout
+from ..packed_format import AMAX_OFFSET, Buckets, Hfp8, extra_skip, least_amax
+from . import packed_plan
+from .indexing import offset_of
+from .intrinsics import cast_to_fp8
+from .launch import Launch
+from .peers import gather_from_peers, make_mailboxes
+
+_AMAX_OFFSET = tl.constexpr(AMAX_OFFSET)
+
+
+@triton.jit
+def _load(source: tl.tuple, first: tl.tensor, COLS: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+    """Zeros past each bucket's count. A mask that may end anywhere makes every load a scalar one, so the few values
+    after the last whole UNIT are fetched apart, and only by the programs that have any."""
+    starts, stride, counts = source
+    cols, whole = (first + tl.arange(0, COLS))[None, :], (counts // UNIT * UNIT)[:, None]
+    pointers = starts[:, None] + cols.to(tl.int64) * stride
+    values = tl.load(pointers, cols < whole, other=0.0)
+    if tl.max(counts % UNIT, 0) != 0:
+        values = tl.load(pointers, (cols >= whole) & (cols < counts[:, None]), other=values)
+    return values
+
+
+@triton.jit
+def _amax_bits(values: tl.tensor) -> tl.tensor:
+    """Compared as integers, NaN is the largest magnitude and so survives the maximum."""
+    return tl.max(tl.abs(values.to(tl.float32)).to(tl.int32, bitcast=True), 1)
+
+
+@triton.jit
+def _amax_of_pieces(
+    source: tl.tuple, first: tl.tensor, step: tl.tensor, size: tl.tensor, COLS: tl.constexpr, UNIT: tl.constexpr
+) -> tl.tensor:
+    amax = tl.zeros(source[0].shape, tl.int32)
+    for start in range(first * COLS, size, step * COLS):
+        amax = tl.maximum(amax, _amax_bits(_load(source, start, COLS, UNIT)))
+    return amax
+
+
+@triton.jit
+def _pack_piece(
+    source: tl.tuple,
+    target: tl.tuple,
+    partials: tl.tensor,
+    piece: tl.tensor,
+    size: tl.tensor,
+    least: tl.tensor,
+    FORMAT: tl.tuple,
+    COLS: tl.constexpr,
+    UNIT: tl.constexpr,
+    PEERS: tl.constexpr,
+    HAS_PARTIALS: tl.constexpr,
+) -> None:
+    starts, words, exists = target
+    cols = piece * COLS + tl.arange(0, COLS)
+    values = _load(source, piece * COLS, COLS, UNIT)
+    if HAS_PARTIALS:
+        amax = tl.max(tl.load(partials + tl.arange(0, PEERS)), 0, keep_dims=True)
+    else:
+        amax = _amax_bits(values)
+        if PEERS > 1:
+            shared, arrived = gather_from_peers(partials, piece, tl.cdiv(size, COLS), tl.max(amax, 0), PEERS)
+            amax = (
+                tl.max(shared, 0, keep_dims=True)
+                if arrived
+                else _amax_of_pieces(source, piece * 0, 1, size, COLS, UNIT)
+            )
+    amax = tl.maximum(amax.to(tl.float32, bitcast=True), least, tl.PropagateNan.ALL)
+    multiplier = tl.div_rn(FORMAT[0], amax + _AMAX_OFFSET)
+    # Nothing finite exceeds the limit by enough to round past it. The minimum is for NaN, which it replaces.
+    scaled = tl.minimum(values.to(tl.float32) * (multiplier * FORMAT[1])[:, None], FORMAT[0] * FORMAT[1])
+    if tl.min((multiplier == multiplier).to(tl.int32), 0) == 0:  # a NaN multiplier must not reach the padding
+        scaled = tl.where(cols[None, :] < source[2][:, None], scaled, 0.0)
+    codes = cast_to_fp8(scaled, FORMAT[2]).to(tl.uint8, bitcast=True)
+    tl.store(starts[:, None] + cols[None, :], codes, exists[:, None] & (cols < size)[None, :])
+    trailer = (starts + size).to(tl.pointer_type(tl.int32))
+    tl.store(trailer, multiplier.to(tl.int32, bitcast=True), exists & (piece == 0))
+    tl.store(trailer + 1, words, exists & (piece == 0))
+
+
+@triton.jit(do_not_specialize=["count", "padding", "extra_skip", "size_units"])
+def _pack(
+    x: tl.tensor,
+    packed: tl.tensor,
+    partials: tl.tensor,
+    row_sizes: tl.tuple,
+    row_strides: tl.tuple,
+    col_stride: tl.tensor,
+    count: tl.tensor,
+    per_row: tl.tensor,
+    size_units: tl.tensor,
+    padding: tl.tensor,
+    extra_skip: tl.tensor,
+    least: tl.tensor,
+    FORMAT: tl.tuple,
+    IS_PADDED: tl.constexpr,
+    SIZE_UNIT: tl.constexpr,
+    ROW_UNIT: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    COLS: tl.constexpr,
+    PEERS: tl.constexpr,
+    PHASE: tl.constexpr,
+) -> None:
+    """A bucket wider than COLS is shared by several programs. PHASE "all" has them exchange their maxima as they go.
+    For more than PEERS pieces there are two launches: "amax", with PEERS programs for each bucket, and "encode"."""
+    size = size_units * SIZE_UNIT
+    pieces = PEERS if PEERS == 1 or PHASE == "amax" else tl.cdiv(size, COLS).to(tl.int32)
+    tile, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
+    buckets = tile.to(count.dtype) * BUCKETS + tl.arange(0, BUCKETS)
+    rows, remaining = buckets // per_row, per_row - 1 - buckets % per_row
+    starts = (
+        x + offset_of(rows, row_sizes, row_strides) * ROW_UNIT + (buckets % per_row).to(tl.int64) * size * col_stride
+    )
+    counts = tl.where(buckets < count, tl.where(remaining == 0, size - padding, size), 0)
+    words = tl.where(remaining == 0, padding * IS_PADDED, -remaining - extra_skip).to(tl.int32)
+    target = (packed + buckets.to(tl.int64) * (size + 8), words, buckets < count)
+    if PEERS > 1:
+        partials += tile.to(tl.int64) * PEERS
+    source, piece = (starts, col_stride, counts), piece.to(size.dtype)
+    if PHASE == "amax":
+        tl.store(partials + piece, tl.max(_amax_of_pieces(source, piece, PEERS, size, COLS, SIZE_UNIT), 0))
+    else:
+        _pack_piece(source, target, partials, piece, size, least, FORMAT, COLS, SIZE_UNIT, PEERS, PHASE == "encode")
+
+
+def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callable[..., Tensor]:
+    device, shape, rows = x.device, (*x.shape[:-1], buckets.row_bytes), matrix_shape(x.shape)[0]
+    count, tile = rows * buckets.per_row, packed_plan.plan_pack(buckets.size)
+    pieces = ceil_div(buckets.size, tile.cols)
+    peers = min(power_of_two(pieces), packed_plan.MOST_PIECES)
+    row_sizes, row_strides = row_layout(x)
+    size_unit, row_unit = common_unit(buckets.size), common_unit(*row_strides)
+    twin = tl.float8e4nv if format.twin == torch.float8_e4m3fn else tl.float8e5
+    arguments = (
+        *(row_sizes, tuple(stride // row_unit for stride in row_strides), x.stride(-1)),
+        *(count, buckets.per_row, buckets.size // size_unit, buckets.padding),
+        *(extra_skip(buckets, rows), least_amax(buckets, rows)),
+        tuple(map(tl.constexpr, (format.largest, format.factor, twin))),
+        *(buckets.is_padded, size_unit, row_unit, *tile, peers),
+    )
+    programs = tile.programs(count, buckets.size)
+    is_one_pass = pieces <= min(peers, 2 * gpu.multiprocessors)
+    phases = {"all": programs} if is_one_pass else {"amax": count * peers, "encode": programs}
+    launches = [
+        Launch(_pack, size, (*arguments, phase), device, num_warps=tile.warps) for phase, size in phases.items()
+    ]
+
+    def pack(x: Tensor, *_: object) -> Tensor:
+        packed = torch.empty(shape, dtype=torch.uint8, device=device)
+        partials = make_mailboxes(count * peers, torch.int32, device) if peers > 1 else None
+        for launch in launches:
+            launch(x, packed, partials)
+        return packed
+
+    return pack

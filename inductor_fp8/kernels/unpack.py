@@ -1,0 +1,215 @@
+"""The unpack kernel, for both of FBGEMM's packed formats. Like the GEMMs it is a device function with a `store`
+callback, so that Inductor can fuse the consumer into it."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layout import ceil_div, common_unit, matrix_shape, row_layout
+from ..packed_format import Buckets, Hfp8
+from . import packed_plan
+from .indexing import offset_of
+from .intrinsics import divide_exactly
+from .launch import Launch
+
+_CHUNK, _CHUNKS = tl.constexpr(packed_plan.SCAN_CHUNK), tl.constexpr(packed_plan.SCAN_CHUNKS)
+
+
+@triton.jit
+def _address(
+    source: tl.tuple, row: tl.tensor, bucket: tl.tensor, size: tl.tensor, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    """`source` is (pointer, row sizes, row strides in units of ALIGNMENT, byte stride)."""
+    return source[0] + (offset_of(row, source[1], source[2]) * ALIGNMENT + bucket.to(tl.int64) * (size + 8) * source[3])
+
+
+@triton.jit
+def _load_word(pointer: tl.tensor, stride: tl.tensor, mask: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    if ALIGNMENT >= 4:
+        word = tl.load(pointer.to(tl.pointer_type(tl.int32)), mask, other=0)
+    else:
+        word = tl.load(pointer, mask, other=0).to(tl.int32)
+        for byte in tl.static_range(1, 4):
+            word |= tl.load(pointer + byte * stride, mask, other=0).to(tl.int32) << 8 * byte
+    return word
+
+
+@triton.jit
+def _load_pads(
+    source: tl.tuple, row: tl.tensor, bucket: tl.tensor, size: tl.tensor, mask: tl.tensor, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    pointer = _address(source, row, bucket, size, ALIGNMENT) + tl.cast(size + 4, tl.int64) * source[3]
+    return tl.minimum(tl.maximum(_load_word(pointer, source[3], mask, ALIGNMENT), 0), size).to(tl.int64)
+
+
+@triton.jit
+def _load_irregularity(
+    source: tl.tuple, rows: tl.tensor, sizes: tl.tuple, mask: tl.tensor, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    """Whether a row's last bucket does not account for all of its padding, as it does in anything packed whole."""
+    _, per_row, size, width = sizes
+    last = _load_pads(source, rows, rows * 0 + (per_row - 1), size, mask, ALIGNMENT)
+    return mask & (last != tl.cast(per_row, tl.int64) * size - width)
+
+
+@triton.jit
+def sum_pads(
+    source: tl.tuple,
+    sizes: tl.tuple,
+    output: tl.tuple,
+    store: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> None:
+    """The launch before `unpack` for long rows: the padding in each chunk of buckets, as [rows, chunks]."""
+    row_count, per_row, size, _ = sizes
+    number, chunks_per_row = (
+        tl.program_id(0).to(INDEX) * _CHUNKS + tl.arange(0, _CHUNKS)[:, None],
+        tl.cdiv(per_row, _CHUNK),
+    )
+    rows, chunks = number // chunks_per_row, number % chunks_per_row
+    buckets = chunks * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    is_needed = _load_irregularity(source, rows, sizes, rows < row_count, ALIGNMENT) & (buckets < per_row)
+    pads = tl.sum(_load_pads(source, rows, buckets, size, is_needed, ALIGNMENT), 1, keep_dims=True)
+    store(pads, rows, chunks, rows < row_count, output)
+
+
+@triton.jit
+def _padding_before(
+    source: tl.tuple, chunk_sums: tl.tensor, sizes: tl.tuple, first: tl.tensor, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    """In the row of the bucket numbered `first`."""
+    _, per_row, size, _ = sizes
+    row, bucket = first // per_row, first % per_row
+    near = bucket // _CHUNK * _CHUNK + tl.arange(0, _CHUNK)
+    pads = _load_pads(source, row + near * 0, near, size, near < bucket, ALIGNMENT)
+    if chunk_sums is not None:
+        for start in range(0, bucket // _CHUNK, _CHUNK):
+            chunks = start + tl.arange(0, _CHUNK)
+            pads += tl.load(chunk_sums + row * tl.cdiv(per_row, _CHUNK) + chunks, chunks < bucket // _CHUNK, other=0)
+    return tl.sum(pads, 0)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def unpack(
+    source: tl.tuple,
+    chunk_sums: tl.tensor,
+    sizes: tl.tuple,
+    output: tl.tuple,
+    store: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INDEX: tl.constexpr,
+    MANTISSA_BITS: tl.constexpr,
+    EXPONENT_BIAS: tl.constexpr,
+    IS_PADDED: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """`sizes` is (rows, buckets in a row, codes in a bucket, values in a row). `store` gets every output once."""
+    row_count, per_row, size, width = sizes
+    pieces = tl.cdiv(size, COLS)
+    first, piece = (tl.program_id(0) // pieces).to(INDEX) * BUCKETS, (tl.program_id(0) % pieces).to(INDEX)
+    rows, buckets = (first + tl.arange(0, BUCKETS)) // per_row, (first + tl.arange(0, BUCKETS)) % per_row
+    within, exists = (piece * COLS + tl.arange(0, COLS))[None, :], rows < row_count
+    starts = _address(source, rows, buckets, size, ALIGNMENT)
+    mask = exists[:, None] & (within < size)
+    codes = tl.load(starts[:, None] + within.to(tl.int64) * source[3], mask).to(tl.int8, bitcast=True)
+    multiplier = _load_word(starts + tl.cast(size, tl.int64) * source[3], source[3], exists, ALIGNMENT)
+    if IS_PADDED:
+        is_irregular = _load_irregularity(source, rows, sizes, exists, ALIGNMENT)
+
+    # Exponent and mantissa, read as the low end of an fp32's, and then scaled by the difference of the biases.
+    bits = codes.to(tl.int32) << 23 - MANTISSA_BITS & (2 ** (30 - MANTISSA_BITS) - 1 - 2**31)
+    values = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - EXPONENT_BIAS)
+    values = divide_exactly(values, multiplier.to(tl.float32, bitcast=True)[:, None]).to(DTYPE)
+
+    cols = buckets[:, None] * size + within
+    if not IS_PADDED:
+        store(values, rows[:, None], cols, mask, output)
+    elif tl.max((is_irregular | (buckets == per_row - 1) & (width % 8 != 0)).to(tl.int32), 0) == 0:
+        store(values, rows[:, None], cols, mask & (cols < width // 8 * 8), output)  # in whole vectors
+    else:
+        is_last = exists & (buckets == per_row - 1)
+        pads = _load_pads(source, rows, buckets, size, is_irregular | is_last, ALIGNMENT)
+        before = tl.cumsum(pads, 0) - pads
+        before -= tl.associative_scan(tl.where(buckets == 0, before, 0), 0, _larger)  # starts again in each row
+        continues = is_irregular & (rows == first // per_row)
+        if tl.max(continues.to(tl.int32), 0) != 0:
+            before += tl.where(continues, _padding_before(source, chunk_sums, sizes, first, ALIGNMENT), 0)
+        cols -= before.to(INDEX)[:, None]
+        store(values, rows[:, None], cols, mask & (within < (size - pads)[:, None]) & (cols < width), output)
+        # A row that holds fewer values than `width` is filled up with zeros.
+        ends = tl.where(is_last & (piece == 0), (buckets + 1) * size - before - pads, width).to(INDEX)
+        for gap in range(0, width - tl.min(ends, 0), COLS):
+            rest = ends[:, None] + gap + tl.arange(0, COLS)[None, :]
+            store(tl.zeros((BUCKETS, COLS), tl.float32).to(DTYPE), rows[:, None], rest, rest < width, output)
+
+
+@triton.jit
+def _store(values: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor, output: tl.tuple) -> None:
+    tl.store(output[0] + (rows.to(tl.int64) * output[1] + cols), values, mask)
+
+
+@triton.jit(do_not_specialize=["rows", "size_units", "width_units"])
+def _unpack(
+    packed: tl.tensor,
+    chunk_sums: tl.tensor,
+    out: tl.tensor,
+    row_sizes: tl.tuple,
+    row_strides: tl.tuple,
+    byte_stride: tl.tensor,
+    rows: tl.tensor,
+    per_row: tl.tensor,
+    size_units: tl.tensor,
+    width_units: tl.tensor,
+    SIZE_UNIT: tl.constexpr,
+    WIDTH_UNIT: tl.constexpr,
+    IS_ONE_ROW: tl.constexpr,
+    constants: tl.tuple,
+) -> None:
+    """Without `out`, this is the launch that fills `chunk_sums`."""
+    source = (packed, row_sizes, row_strides, byte_stride)
+    sizes = (rows, per_row, size_units * SIZE_UNIT, width_units * WIDTH_UNIT)
+    if out is None:
+        sum_pads(source, sizes, (chunk_sums, tl.cdiv(per_row, _CHUNK)), _store, constants[0], constants[4])
+    else:
+        unpack(
+            source, chunk_sums, sizes, (out, 0 if IS_ONE_ROW else sizes[3]), _store, out.dtype.element_ty, *constants
+        )
+
+
+def prepare_unpack(packed: Tensor, format: Hfp8, buckets: Buckets, dtype: torch.dtype) -> Callable[..., Tensor]:
+    device, shape, rows = packed.device, (*packed.shape[:-1], buckets.values), matrix_shape(packed.shape)[0]
+    row_sizes, row_strides = row_layout(packed)
+    size_unit, width_unit = common_unit(buckets.size), common_unit(buckets.values)
+    alignment = common_unit(size_unit, packed.data_ptr(), *row_strides) if packed.stride(-1) == 1 else 1
+    tile = packed_plan.plan_unpack(buckets.size)
+    index = tl.int32 if packed.numel() < 2**31 - 2**16 else tl.int64
+    constants = (index, *format[:2], buckets.is_padded, alignment, *tile)
+    arguments = (
+        *(row_sizes, tuple(stride // alignment for stride in row_strides), packed.stride(-1)),
+        *(rows, buckets.per_row, buckets.size // size_unit, buckets.values // width_unit),
+        *(size_unit, width_unit, rows == 1, tuple(map(tl.constexpr, constants))),
+    )
+    launch = Launch(_unpack, tile.programs(rows * buckets.per_row, buckets.size), arguments, device, num_warps=4)
+    chunks = rows * ceil_div(buckets.per_row, packed_plan.SCAN_CHUNK)
+    sum_chunks = Launch(_unpack, ceil_div(chunks, packed_plan.SCAN_CHUNKS), arguments, device, num_warps=4)
+
+    def run(packed: Tensor, *_: object) -> Tensor:
+        out, chunk_sums = torch.empty(shape, dtype=dtype, device=device), None
+        if chunks > rows:
+            chunk_sums = torch.empty(chunks, dtype=torch.int64, device=device)
+            sum_chunks(packed, chunk_sums, None)
+        launch(packed, chunk_sums, out)
+        return out
+
+    return run

@@ -1,0 +1,146 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import recorded
+
+import inductor_fp8 as fp8
+from inductor_fp8.formats import INTEGER_DTYPES
+
+OPERATORS = {
+    "lengths": fp8.reorder_batched_ad_lengths,
+    "indices": fp8.reorder_batched_ad_indices,
+    "seqemb": fp8.reorder_batched_sequence_embeddings,
+    "catindices": fp8.cat_reorder_batched_ad_indices,
+}
+
+
+def assert_same_bytes(result, expected):
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    bits = INTEGER_DTYPES[result.itemsize]
+    assert torch.equal(result.view(bits).cpu(), expected.view(bits).cpu())
+
+
+@pytest.mark.parametrize("name", recorded.names(*OPERATORS))
+def test_recorded(device, interface, name):
+    arguments = recorded.load(name, device)
+    expected = arguments.pop("out")
+    if "split_sizes" in arguments:
+        arguments["cat_ad_indices"] = list(arguments["cat_ad_indices"].split(arguments.pop("split_sizes").tolist()))
+    assert_same_bytes(interface(OPERATORS[name.split("_")[0]])(**arguments), expected)
+
+
+def offsets_of(lengths, dtype=torch.int32):
+    return F.pad(torch.as_tensor(lengths, dtype=torch.int64).cumsum(0), (1, 0)).to(dtype)
+
+
+def make_batch(ads, tables, choices, broadcast=False, dtype=torch.int32):
+    """The three offsets, the source's row count, and the source row of every output row, found slot by slot."""
+    batch = offsets_of(ads, dtype)
+    lengths = torch.tensor(choices)[torch.randint(0, len(choices), (tables * (len(ads) if broadcast else sum(ads)),))]
+    source = offsets_of(lengths, dtype)
+    slots = [
+        tables * request + table if broadcast else tables * int(batch[request]) + table * count + ad
+        for table in range(tables)
+        for request, count in enumerate(ads)
+        for ad in range(count)
+    ]
+    rows = [row for slot in slots for row in range(source[slot], source[slot + 1])]
+    return source, offsets_of(lengths[slots], dtype), batch, int(source[-1]), torch.tensor(rows, dtype=torch.int64)
+
+
+def random_bytes(dtype, *shape):
+    bits = torch.randint(
+        0, 2 if dtype == torch.bool else 256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8
+    )
+    return bits.view(dtype) if bits.numel() else torch.empty(shape, dtype=dtype)
+
+
+BATCHES = {
+    "awkward lengths": ([2, 3, 1], 3, [1, 129, 3, 257]),
+    "requests with no ads": ([0, 4, 0, 0, 2, 0], 2, [0, 5]),
+    "fewer ads than requests": ([1, 0, 0, 1, 0], 4, [0, 1, 2]),
+    "one long list": ([3] * 40, 5, [0, 1, 2] * 40 + [9000]),
+    "long segments": ([40, 9], 2, [300, 400]),
+    "nothing": ([2, 1], 2, [0]),
+}
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize("name", BATCHES)
+def test_segments(device, name, broadcast):
+    source, target, batch, count, rows = make_batch(*BATCHES[name], broadcast, torch.int64)
+    values, ads = random_bytes(torch.bfloat16, count), int(batch[-1])
+    on_device = [x.to(device) for x in (source, values, target, batch)]
+    assert_same_bytes(fp8.reorder_batched_ad_indices(*on_device, ads, broadcast, len(rows)), values[rows])
+    assert_same_bytes(fp8.reorder_batched_ad_lengths(on_device[0].diff(), on_device[3], ads, broadcast), target.diff())
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.float8_e4m3fn, torch.float16, torch.float32, torch.int64, torch.complex64]
+)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, :5], lambda x: x[:, 1::2], lambda x: x[:, 3]])
+def test_any_dtype_and_strides(device, dtype, view):
+    source, target, batch, count, rows = make_batch([2, 3], 3, [0, 2, 7])
+    values = random_bytes(dtype, count, 8)
+    spaced = [x.to(device).repeat_interleave(2)[::2] for x in (source, target, batch)]
+    operator = OPERATORS["seqemb" if view(values).dim() == 2 else "indices"]
+    expected = view(values.view(torch.uint8)[rows].view(dtype))
+    assert_same_bytes(operator(spaced[0], view(values.to(device)), *spaced[1:], 5), expected)
+
+
+def test_no_ads(device, interface):
+    zero, nothing = torch.zeros(1, dtype=torch.int32, device=device), torch.zeros(0, device=device)
+    assert interface(fp8.reorder_batched_ad_lengths)(nothing, zero.repeat(3), 0).shape == (0,)
+    assert interface(fp8.reorder_batched_ad_indices)(zero, nothing, zero, zero.repeat(3), 0).shape == (0,)
+
+
+def test_rows_past_the_last_offset_are_zeros(device):
+    source, target, batch, count, rows = make_batch([2, 3], 3, [1, 2], broadcast=True)
+    values = torch.arange(1, count + 1)
+    result = fp8.reorder_batched_ad_indices(
+        *(x.to(device) for x in (source, values, target, batch)), 5, True, len(rows) + 700
+    )
+    assert torch.equal(result.cpu(), F.pad(values[rows], (0, 700)))
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_corrupt_offsets_stay_in_bounds(device, monkeypatch, broadcast, dtype):
+    """The payload and the result each lie between guards, which must be neither copied nor overwritten."""
+    *offsets, count, rows = make_batch([2, 3, 4], 3, [0, 2, 70], broadcast, dtype)
+    payload, results = F.pad(torch.ones(count, device=device), (4096, 4096), value=-1)[4096:-4096], []
+
+    def guarded(shape, **options):
+        results.append(torch.full((shape[0] + 8192,), 7.0, **options))
+        return results[-1][4096:-4096]
+
+    monkeypatch.setattr(torch, "empty", guarded)
+    wild = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 3, 1000], dtype=dtype)
+    for _ in range(10):
+        source, target, batch = (
+            x.where(torch.rand(len(x)) < 0.8, wild[torch.randint(0, 5, x.shape)]).to(device) for x in offsets
+        )
+        assert (fp8.reorder_batched_ad_indices(source, payload, target, batch, 9, broadcast, len(rows)) >= 0).all()
+    assert all((result[:4096] == 7).all() and (result[-4096:] == 7).all() for result in results)
+
+
+def test_dynamic_sizes_share_a_graph(device):
+    @torch.compile(dynamic=True, fullgraph=True)
+    def rebatch(source, values, batch, ads):
+        target = F.pad(fp8.reorder_batched_ad_lengths(source.diff(), batch, ads).cumsum(0), (1, 0))
+        return fp8.reorder_batched_ad_indices(source, values, target, batch, ads)
+
+    for call, ads in enumerate([[2, 3], [4, 1, 6, 2]]):
+        source, _, batch, count, rows = make_batch(ads, 4 + call, [2, 5], dtype=torch.int64)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            result = rebatch(source.to(device), torch.arange(count, device=device), batch.to(device), sum(ads))
+        assert torch.equal(result.cpu(), rows)
+
+
+@pytest.mark.gpu
+def test_past_two_to_the_31_elements():
+    source, batch = offsets_of([2**31, 3, 5, 7], torch.int64).cuda(), offsets_of([1, 1]).cuda()
+    values = torch.zeros(2**31 + 15, dtype=torch.uint8, device="cuda")
+    values[-15:] = torch.arange(1, 16)
+    result = fp8.reorder_batched_ad_indices(source, values, offsets_of([2**31, 5, 3, 7], torch.int64).cuda(), batch, 2)
+    assert result[-15:].tolist() == [4, 5, 6, 7, 8, 1, 2, 3, *range(9, 16)] and not result[:-15].any()
