@@ -27,8 +27,8 @@ class Case:
     """The least that must pass through device memory."""
     flops: int = 0
     has_limit: bool = True
-    on_host: bool = False
-    """Time the calls with the host's clock, without a CUDA graph."""
+    host_calls: int = 0
+    """If set, time this many calls with the host's clock, without a CUDA graph."""
 
 
 def compiled(function: Function, *, takeover: bool = True) -> Function:

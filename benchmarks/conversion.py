@@ -32,7 +32,7 @@ def _candidates(ours: Function, plain: Function, **peers: Function) -> dict[str,
     return {"ours eager": ours, "ours compiled": compiled(ours), "torch compiled": compiled(plain), **peers}
 
 
-def _quantize_case(shape: Pair, block: Pair, on_host: bool = False) -> Case:
+def _quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
     plain = functools.partial(quantize.reference, block=block)
 
     def candidates() -> dict[str, Function]:
@@ -42,10 +42,10 @@ def _quantize_case(shape: Pair, block: Pair, on_host: bool = False) -> Case:
 
     moved = shape[0] * shape[1] * (5 if block == (-1, -1) else 3)  # one scale for more than the L2 needs two reads
     name = f"quantize {shape[0]}x{shape[1]}, block {block}"
-    return Case(name, lambda: _floats(shape), candidates, lambda x: plain(x)[0], 0.01, moved, on_host=on_host)
+    return Case(name, lambda: _floats(shape), candidates, lambda x: plain(x)[0], 0.01, moved, host_calls=host_calls)
 
 
-def _dequantize_case(shape: Pair, block: Pair, on_host: bool = False) -> Case:
+def _dequantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
     plain = functools.partial(dequantize.reference, block=block)
     return Case(
         f"dequantize {shape[0]}x{shape[1]}, block {block}",
@@ -54,7 +54,7 @@ def _dequantize_case(shape: Pair, block: Pair, on_host: bool = False) -> Case:
         plain,
         0,
         shape[0] * shape[1] * 3,
-        on_host=on_host,
+        host_calls=host_calls,
     )
 
 
@@ -64,4 +64,4 @@ def throughput() -> Iterator[Case]:
 
 
 def launch_cost() -> Iterator[Case]:
-    yield from (make_case((16, 256), (1, -1), on_host=True) for make_case in (_quantize_case, _dequantize_case))
+    yield from (make_case((16, 256), (1, -1), host_calls=200) for make_case in (_quantize_case, _dequantize_case))

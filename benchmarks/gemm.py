@@ -150,7 +150,7 @@ def launch_cost() -> Iterator[Case]:
     for size in [(16, 256, 256), (1024, 1024, 256)]:
         make_inputs = functools.partial(_inputs, size, with_floats=True)
         yield Case(
-            f"scaled_mm {'x'.join(map(str, size))}", make_inputs, _host_candidates, _exact, 0.04, 1, on_host=True
+            f"scaled_mm {'x'.join(map(str, size))}", make_inputs, _host_candidates, _exact, 0.04, 1, host_calls=200
         )
 
 

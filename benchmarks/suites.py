@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from . import conversion, gemm, models
+from . import conversion, gemm, models, ranking
 from .case import Case
 
 
@@ -37,6 +37,10 @@ SUITES = {
     ),
     "takeover": Suite(gemm.takeovers, ("stock",)),
     "conversion": Suite(conversion.throughput, ("copy",)),
-    "launch": Suite(lambda: [*gemm.launch_cost(), *conversion.launch_cost()], ()),
+    "packed": Suite(ranking.packed, ("copy", "FBGEMM")),
+    "reorder": Suite(ranking.reorders, ("copy", "FBGEMM")),
+    "reorder-cpu": Suite(ranking.reorders_on_cpu, ()),
+    "bias": Suite(ranking.bias, ("copy",)),
+    "launch": Suite(lambda: [*gemm.launch_cost(), *conversion.launch_cost(), *ranking.launch_cost()], ()),
     "models": Suite(models.cases, ("bf16", "torchao")),
 }

@@ -48,7 +48,7 @@ def check(case: Case, candidates: dict[str, Function]) -> dict[str, Function]:
     return working
 
 
-def _on_host(candidate: Function, inputs: tuple[Any, ...], calls: int = 200) -> float:
+def _on_host(candidate: Function, inputs: tuple[Any, ...], calls: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
@@ -83,9 +83,12 @@ def _replay(graph: torch.cuda.CUDAGraph, calls: int) -> float:
 
 def measure(case: Case, candidates: dict[str, Function]) -> dict[str, float]:
     """The median microseconds for a call, of each candidate, taking turns."""
-    if case.on_host:
+    if case.host_calls:
         inputs = case.make_inputs()
-        timers = {name: functools.partial(_on_host, candidate, inputs) for name, candidate in candidates.items()}
+        timers = {
+            name: functools.partial(_on_host, candidate, inputs, case.host_calls)
+            for name, candidate in candidates.items()
+        }
     else:
         sets = [case.make_inputs() for _ in range(min(32, max(2, int(_ROTATED_BYTES / case.moved_bytes) + 1)))]
         calls = sets * math.ceil(min(64, max(4, _BYTES_A_GRAPH / case.moved_bytes)) / len(sets))
@@ -106,7 +109,7 @@ def copy_time(moved_bytes: int) -> float:
 
 def limits(case: Case) -> dict[str, float]:
     """What the hardware allows."""
-    if case.on_host or not case.has_limit:
+    if case.host_calls or not case.has_limit:
         return {}
     if not case.flops:
         return {"copy": copy_time(case.moved_bytes)}

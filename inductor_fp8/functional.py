@@ -10,7 +10,7 @@ _operators = torch.ops.inductor_fp8
 
 
 def _as_tensor(scale: Tensor | float, like: Tensor) -> Tensor:
-    if isinstance(scale, Tensor):
+    if not isinstance(scale, int | float | torch.SymFloat):
         return scale
     # A fill, where torch.tensor would copy from the host and break CUDA graph capture.
     return torch.full((1, 1), scale, dtype=torch.float32, device=like.device)

@@ -95,6 +95,14 @@ def is_row_scaled(scale: Tensor, block: Block) -> bool:
     return is_single(scale) or tuple(block) in (PER_ROW, PER_TENSOR)
 
 
+def _within(matrix: Tensor, block: Block) -> Block:
+    """`block`, with -1 for a side that is longer than the matrix's, which would only be padded out to it."""
+    return [
+        WHOLE if isinstance(size, int) and step > size > 0 else step
+        for size, step in zip(matrix.shape, block, strict=True)
+    ]
+
+
 def _padding(matrix: Tensor, block: Block) -> list[int]:
     """What `F.pad` must add for the blocks to be whole: nothing, if that is certain without a guard."""
     down, across = (0 if step in (1, WHOLE) else -size % step for size, step in zip(matrix.shape, block, strict=True))
@@ -112,13 +120,14 @@ def block_amax(matrix: Tensor, block: Block) -> Tensor:
     """The largest magnitude in each block, as [blocks down, blocks across]. NaN wins; an empty block gives 0."""
     if is_empty(matrix):
         return matrix.new_zeros(block_counts(matrix.shape, block))
-    return torch.linalg.vector_norm(_as_blocks(matrix, block), math.inf, dim=(1, 3))
+    return torch.linalg.vector_norm(_as_blocks(matrix, _within(matrix, block)), math.inf, dim=(1, 3))
 
 
 def map_blocks(function: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, scale: Tensor, block: Block) -> Tensor:
     """The pointwise `function` of each element of `matrix` and its block's scale."""
     if is_single(scale):
         return function(matrix, scale.reshape(1, 1))
+    block = _within(matrix, block)
     down, across = block_counts(matrix.shape, block)
     if not _padding(matrix, block):
         # In the shape that `block_amax` reduces, so that Inductor makes one kernel of the two.

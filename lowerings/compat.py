@@ -40,9 +40,14 @@ def as_v1_arguments(
 _untraced_v2 = torch.compiler.disable(lambda *args, **kwargs: torch._scaled_mm_v2(*args, **kwargs))
 
 
+def _v1_accepts(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> bool:
+    is_per_row = scale_a.shape == (a.shape[0], 1) and scale_b.shape == (1, b.shape[1])
+    return is_per_row or scale_a.numel() == scale_b.numel() == 1
+
+
 def _traced_v2(*args: Any, **kwargs: Any) -> Tensor:
     arguments = None if kwargs or not config.takeover else as_v1_arguments(*args)
-    if arguments is not None:
+    if arguments is not None and _v1_accepts(*arguments[:4]):
         a = arguments[0]
         if config.takeover_everywhere or (a.is_cuda and torch.cuda.get_device_capability(a.device)[0] == 9):
             return torch._scaled_mm(*arguments)

@@ -112,9 +112,9 @@ def _take_over(match: Match, *args: Any, **kwargs: Any) -> None:
     assert call is not None
     out_dtype = match.output_node().meta["val"].dtype
 
-    def ours(a: Tensor, b_transposed: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None) -> Tensor:
+    def ours(a: Tensor, b_transposed: Tensor, scale_a: Tensor, scale_b: Tensor, *bias: Tensor) -> Tensor:
         scales = scale_a.reshape(-1, 1), scale_b.reshape(-1, 1)
-        return scaled_mm.operator(a, b_transposed.T, *scales, bias, out_dtype=out_dtype)
+        return scaled_mm.operator(a, b_transposed.T, *scales, *bias, out_dtype=out_dtype)
 
     match.replace_by_example(ours, [node for node in call[:5] if node is not None])
 

@@ -32,7 +32,7 @@ from inductor_fp8.kernels.intrinsics import prefetch_to_l2, tanh_without_branche
 @triton.jit
 def {name}_store(result, rows, cols, mask, output):
     {arguments} = output
-    rows, cols = rows.to({index_type}), cols.to({index_type})
+    rows, cols = {rows}.to({index_type}), cols.to({index_type})
     value = result.to({value_type})
     {store}
 
@@ -101,13 +101,21 @@ class CallbackKernel(TritonTemplateKernel):
         shape: Any = ("value.shape[0]", "value.shape[1]")
         store = self.store_output(["rows", "cols"], "value", "mask", val_shape=shape)
         xindex = f"xindex = rows * ({self.print(self.output_node.get_size()[1])}) + cols"
+        # An input may be a view of a buffer as another dtype, and Inductor passes the buffer.
+        casts = [
+            f"{name} = {name}.to(tl.pointer_type({triton_type(node.get_dtype())}))\n"
+            for name, node in self.inputs.items()
+            if node.get_dtype() != V.graph.get_dtype(node.get_name())
+        ]
         source = _SOURCE.format(
             fingerprint=source_fingerprint(),
             imports=self.imports,
             definition=definition,
-            body=textwrap.indent(self.body_source(), "    "),
+            body=textwrap.indent("".join(casts) + self.body_source(), "    "),
             name=self.kernel_name,
             arguments=self.gen_argdefs(),
+            # Told that there is one row, Triton does not need its length to be a multiple of the vector width.
+            rows="(rows * 0)" if self.output_node.get_size()[0] == 1 else "rows",
             index_type=self.index_dtype,
             value_type=self.meta["ACC_TYPE"],
             store=store,

@@ -223,3 +223,24 @@ def test_export_holds_plain_tensors(strict):
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=strict)
     assert {type(tensor) for tensor in program.state_dict.values()} <= {torch.Tensor, nn.Parameter}
     assert torch.equal(program.module()(x.repeat(3, 1)), model(x.repeat(3, 1)))
+
+
+def test_adapters_stay_trainable():
+    import peft
+
+    model = fp8.convert(peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"])))
+    assert [name.removeprefix("base_model.model.") for name in converted_names(model)] == ["0.base_layer", "2"]
+
+
+def test_transformers_may_not_save_what_it_would_misread(tmp_path):
+    with pytest.raises(RuntimeError, match="without their scales"):
+        fp8.convert(tiny("gpt2")[0]).save_pretrained(tmp_path)
+
+
+def test_the_first_parameter_is_never_fp8():
+    assert next(fp8.Linear(8, 8, bias=False).parameters()).dtype == torch.float32
+
+
+def test_converting_nothing_is_reported():
+    with pytest.warns(UserWarning, match="no layer to convert"):
+        fp8.convert(nn.Conv1d(4, 4, 1))

@@ -176,3 +176,17 @@ def test_chained_kernels_wait_for_each_other(rows):
     for _ in range(20):
         graph.replay()
         assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    "size", [(5, 24, 64), (5, 24, 53), pytest.param((1100, 3600, 272), marks=pytest.mark.native)], ids=str
+)
+def test_arguments_that_are_views_as_another_dtype(device, interface, size):
+    arguments = operands(*size, device)
+    stored = [
+        x.view(dtype) for x, dtype in zip(arguments, (E5M2, torch.uint8, torch.int32, FP32, torch.int16), strict=True)
+    ]
+    multiply = interface(
+        lambda a, b, s, t, bias: fp8.scaled_mm(a.view(E4M3), b.view(E4M3), s.view(FP32), t, bias.view(BF16))
+    )
+    assert_product(multiply(*stored), exact_product(*arguments))

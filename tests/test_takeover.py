@@ -20,7 +20,9 @@ def functional(a, b, scale_a, scale_b, bias):
 @pytest.mark.parametrize("call", [stock, functional])
 @pytest.mark.parametrize(("rows", "per_tensor"), [(16, True), (16, False), (2000, False)])
 def test_is_taken_over_and_no_less_accurate(call, rows, per_tensor):
-    a, b, scale_a, scale_b, bias = operands(rows, 2048, 1024, "cuda")
+    a, b, scale_a, scale_b, bias = operands(
+        rows, 2048, 1024, "cuda", bias_dtype=None if rows == 2000 else torch.bfloat16
+    )
     arguments = (a, b, scale_a[:1], scale_b[:1], bias) if per_tensor else (a, b, scale_a, scale_b, bias)
     result, code = compile_and_run(lambda *args: call(*args).relu(), *arguments)
     exact = exact_product(*arguments).relu()

@@ -1,6 +1,7 @@
 """`fp8.convert`: finds a model's linear layers and gives them FP8 weights, in place."""
 
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -64,6 +65,9 @@ def _selected_layers(model: nn.Module, filter: Filter | None, convert_head: bool
     spared = set() if convert_head else set(_heads(model))
     layers = []
     for name, module in model.named_modules():
+        for adapters in getattr(module, "adapter_layer_names", ()):  # PEFT's, which are there to be trained
+            held = getattr(module, adapters, None)
+            spared.update(held.modules() if isinstance(held, nn.Module) else ())
         layer = _as_layer(name, module)
         if layer and module not in spared and (filter is None or filter(module, name)):
             layers.append(layer)
@@ -103,6 +107,13 @@ def _leave_fused_paths(model: nn.Module) -> None:
             setattr(module, switch, False)
 
 
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "Transformers would load these FP8 weights without their scales. Save `model.state_dict()` instead, and load it "
+        "into a model that has been through fp8.convert."
+    )
+
+
 def convert(
     model: Model,
     *,
@@ -130,4 +141,8 @@ def convert(
         for layer in group:
             layer.adopt(weight, scheme)
     _leave_fused_paths(model)
+    if not any(isinstance(module, Linear) for module in model.modules()):
+        warnings.warn("fp8.convert found no layer to convert. docs/convert.md lists those it leaves.", stacklevel=2)
+    elif any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
+        model.save_pretrained = _refuse_to_save  # type: ignore[assignment]
     return model

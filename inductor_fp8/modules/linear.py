@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..formats import FP8_DTYPES
 from ..functional import dequantize, linear, quantize
 from ..layout import PER_ROW, WHOLE, Block
-from ..ops.checks import check_block, check_floats
+from ..ops.checks import check_block, check_dtype, check_floats
 from .weight_view import WeightView
 
 _CHUNK = 1 << 18  # elements
@@ -28,6 +29,8 @@ class Scheme(NamedTuple):
 
     def check(self) -> None:
         check_block("weight_block", self.weight_block)
+        check_block("input_block", self.input_block or PER_ROW)
+        check_dtype("weight_dtype", self.weight_dtype, FP8_DTYPES)
         probe = torch.empty((1, 1), dtype=torch.float32, device="meta")
         linear(probe, *quantize(probe, dtype=self.weight_dtype), input_block=self.input_block, amax_cap=self.amax_cap)
 
@@ -97,7 +100,8 @@ class Linear(nn.Linear):
         """Turn `layer`, a module with a `bias`, into an FP8 layer. It keeps its identity, and so its hooks."""
         layer._parameters.pop("weight", None)
         layer.__class__ = cls
-        layer.fp8_weight, layer.weight_scale, layer.float_dtype = weight
+        # The scale first: code that takes a model's dtype from its first parameter must not get FP8.
+        layer.weight_scale, layer.fp8_weight, layer.float_dtype = weight.scale, weight.values, weight.float_dtype
         layer.out_features, layer.in_features = weight.values.shape
         layer.scheme, layer.is_transposed = scheme, is_transposed
 
@@ -121,6 +125,10 @@ class Linear(nn.Linear):
             return self._dequantized()
         like = self.fp8_weight.T if self.is_transposed else self.fp8_weight
         return WeightView(self._dequantized, like, self.float_dtype)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        raise TypeError("Assign an nn.Parameter, which is then quantized. To tie two layers, do so before fp8.convert.")
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Assigning a parameter to `.weight` quantizes it."""
@@ -182,5 +190,7 @@ class Linear(nn.Linear):
                     return
             state[own_key], state[scale_key] = state.pop(key), state[scale_key].float()
         super()._load_from_state_dict(state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        if self.bias is not None:
+            self.float_dtype = self.bias.dtype if local_metadata.get("assign_to_params_buffers") else self.float_dtype
         if own_key in missing_keys:
             missing_keys[missing_keys.index(own_key)] = key

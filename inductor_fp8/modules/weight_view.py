@@ -12,6 +12,7 @@ _READ_ONLY = (
     "Change the weight before fp8.convert, or assign a whole new one: `layer.weight = nn.Parameter(...)`."
 )
 _NEED_MEMORY = (
+    Tensor.contiguous,
     Tensor.numpy,
     Tensor.tolist,
     Tensor.__array__,

@@ -35,8 +35,8 @@ def check_device(name: str, x: Tensor, device: torch.device) -> None:
 
 
 def check_block(name: str, block: Block) -> None:
-    if len(block) != 2 or any(step < 1 and step != WHOLE for step in block):
-        raise ValueError(f"`{name}` must be (rows, cols), each positive or -1 for all, but is {tuple(block)}.")
+    if not isinstance(block, Sequence) or len(block) != 2 or any(step < 1 and step != WHOLE for step in block):
+        raise ValueError(f"`{name}` must be (rows, cols), each positive or -1 for all, but is {block}.")
 
 
 def check_row_dim(row_dim: int | None) -> None:

@@ -11,7 +11,9 @@ from .library import define, register_autograd
 
 
 def _raise_no_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, what: str) -> Tensor:
-    raise RuntimeError(f"{what} has no gradient. Detach it, or use fp8.linear, which has one for its input and bias.")
+    raise RuntimeError(
+        f"{what} has no gradient. Detach it. To train a layer's weight, leave the layer out of fp8.convert with `filter`."
+    )
 
 
 # An operator, so that the error comes when backward runs: torch.compile traces backward even if nobody will run it.

@@ -1,5 +1,6 @@
 """The ad-reordering operators, with FBGEMM's arguments."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -125,6 +126,9 @@ def _parse_values(
     return values, Offsets(batch_offsets, source, target), Reordering(tables, requests, stride, is_broadcast, rows)
 
 
+parse_indices = functools.partial(_parse_values, "cat_ad_indices", 1)
+
+
 def _define(schema: str, parse: Callable[..., Parsed], pick: Callable[..., tuple[Tensor, Offsets]]) -> Any:
     """`parse` checks and interprets the arguments. `pick` only finds the tensors among them, on every call."""
 
@@ -160,13 +164,13 @@ indices = _define(
     "reorder_batched_ad_indices(Tensor cat_ad_offsets, Tensor cat_ad_indices, Tensor reordered_cat_ad_offsets,"
     " Tensor batch_offsets, SymInt num_ads_in_batch, bool broadcast_indices=False,"
     " SymInt num_indices_after_broadcast=-1, SymInt max_batch_size=0) -> Tensor",
-    lambda *args: _parse_values("cat_ad_indices", 1, *args),
+    parse_indices,
     _pick_values,
 )
 sequence_embeddings = _define(
     "reorder_batched_sequence_embeddings(Tensor cat_sequence_embeddings_offsets, Tensor cat_sequence_embeddings,"
     " Tensor reordered_cat_sequence_embeddings_offsets, Tensor batch_offsets, SymInt num_items_in_batch) -> Tensor",
-    lambda *args: _parse_values("cat_sequence_embeddings", 2, *args),
+    functools.partial(_parse_values, "cat_sequence_embeddings", 2),
     _pick_values,
 )
 

@@ -163,6 +163,25 @@ def test_takeover_is_off_when_switched_off_or_on_other_gpus_unless_asked_for(mon
     assert "portable_gemm(" in stock_code((4096, 4096, 4096))
 
 
+def test_takeover_without_a_bias_and_of_bytes_seen_as_fp8():
+    def stock(a, b, scale_a, scale_b):
+        return torch._scaled_mm(a, b.view(E4M3).T, scale_a, scale_b.T, out_dtype=torch.bfloat16)
+
+    for rows in (16, 4096):
+        a, b, *scales, _ = operands(rows, 4096, 4096, "meta")
+        code, _ = offline.generate(stock, a, b.view(torch.uint8), *scales)
+        assert "_gemm(" in code and len(offline.compile_kernels(code)) == 1
+
+
+@pytest.mark.parametrize(("shape", "width"), [((4096, 264 * 4), 1000), ((264 * 9000,), 256 * 9000 - 3)])
+def test_unpacking_fuses_and_moves_whole_vectors(shape, width):
+    consume = lambda packed, bias: (fp8.unpack_padded(packed, output_last_dim=width) + bias).relu().bfloat16()  # noqa: E731
+    code, _ = offline.generate(consume, meta(*shape, dtype=torch.uint8), meta(width))
+    *sums, kernel = offline.compile_kernels(code)
+    assert len(sums) == (len(shape) == 1) and "torch.float32)" not in code.split("def call(")[1]
+    assert all(instruction in offline.machine_code(kernel) for instruction in ("LDG.E.64", "STG.E.128"))
+
+
 def test_untrusted_kernels_give_way(monkeypatch):
     monkeypatch.setattr(trust, "tuned_kernels_work", lambda device: False)
     assert "portable_gemm(" in with_epilogue(COMMON["relu"])[0]

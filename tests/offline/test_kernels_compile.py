@@ -79,3 +79,29 @@ def test_quantize_and_dequantize(compiled, capability, gpu, width, block):
         assert_fits(kernel)
     assert "LDG.E.128" in offline.machine_code(compiled[-2])
     assert "cvt.rn.satfinite.e4m3x2.f32" in compiled[-2].asm["ptx"], "one rounding, straight from fp32"
+
+
+@pytest.mark.parametrize("gpu", [(8, 9), (9, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "row_dim"), [((9, 1000), 256), ((99999,), 256), ((2, 1 << 20), 1 << 20), ((1 << 22,), 1 << 22)]
+)
+def test_pack_and_unpack(compiled, capability, gpu, shape, row_dim):
+    capability(gpu)
+    packed = fp8.pack_padded(torch.empty(shape, dtype=torch.bfloat16), True, row_dim)
+    assert all("LDG.E.128" in offline.machine_code(kernel) for kernel in compiled)
+    fp8.unpack_padded(packed, True, row_dim, output_last_dim=shape[-1], out_dtype=torch.bfloat16)
+    assert all(instruction in offline.machine_code(compiled[-1]) for instruction in ("LDG.E.64", "STG.E.128"))
+    for kernel in compiled:
+        assert_fits(kernel)
+
+
+@pytest.mark.parametrize("gpu", [(8, 0), (9, 0)], ids=str)
+def test_reorder_and_bias_add(compiled, capability, gpu):
+    capability(gpu)
+    offsets = torch.arange(7, dtype=torch.int32)
+    fp8.reorder_batched_ad_lengths(offsets[:6], offsets[:3], 2, True)
+    fp8.reorder_batched_ad_indices(offsets, torch.empty(1 << 20, dtype=E4M3), offsets, offsets[:3], 2)
+    fp8.bias_add(torch.empty(64, 1001, dtype=torch.float16), torch.empty(1001))
+    for kernel in compiled:
+        assert_fits(kernel)
+    assert "LDG.E.128" in offline.machine_code(compiled[-1])
