@@ -67,7 +67,7 @@ def _lower(packed: Any, forward: bool, buckets: Buckets, out_dtype: torch.dtype)
             launch(call, ceil_div(rows * chunks, packed_plan.SCAN_CHUNKS), (rows, chunks), torch.int64)
         )
     tile = packed_plan.plan_unpack(sizes.hint(buckets.size))
-    constants = ", ".join(map(str, (*hfp8(forward)[:2], buckets.is_padded, alignment, *tile)))
+    constants = ", ".join(map(str, (*hfp8(forward)[:2], buckets.is_padded, alignment, rows == 1, *tile)))
     sums = "SUMS" if "SUMS" in inputs else "None"
     call = f"unpack({{source}}, {sums}, {{sizes}}, {{output}}, {triton_type(out_dtype)}, {{index}}, {constants})"
     result = launch(call, tile.programs(rows * buckets.per_row, buckets.size), (rows, buckets.values), out_dtype)

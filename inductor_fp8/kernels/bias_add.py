@@ -33,12 +33,13 @@ def _bias_add(
     BLOCK: tl.constexpr,
 ) -> None:
     first = tl.program_id(0).to(count.dtype) * BLOCK
-    index = first + tl.arange(0, BLOCK)
+    # Unsigned division is cheaper.
+    index = (first + tl.arange(0, BLOCK)).to(tl.uint32 if count.dtype == tl.int32 else tl.uint64)
     # A mask that may end anywhere would make every access a scalar one, so only the last program has one.
     if count - first >= BLOCK:
         _add((x, x_sizes, x_strides), (bias, bias_sizes, bias_strides), out, index, tl.full((BLOCK,), True, tl.int1))
     else:
-        _add((x, x_sizes, x_strides), (bias, bias_sizes, bias_strides), out, index, index < count)
+        _add((x, x_sizes, x_strides), (bias, bias_sizes, bias_strides), out, index, tl.arange(0, BLOCK) < count - first)
 
 
 def prepare_bias_add(x: Tensor, spread_bias: Tensor) -> Callable[..., Tensor]:
@@ -48,7 +49,7 @@ def prepare_bias_add(x: Tensor, spread_bias: Tensor) -> Callable[..., Tensor]:
     arguments = []
     for operand in (x.permute(order), spread_bias.permute(order)):
         sizes, strides = fold(operand.shape, operand.stride())
-        arguments += [sizes[1:], strides]
+        arguments += [sizes[1:], tuple(stride or tl.constexpr(0) for stride in strides)]
     launch = Launch(_bias_add, ceil_div(x.numel(), _BLOCK), (*arguments, x.numel(), _BLOCK), x.device, num_warps=4)
 
     def add(x: Tensor, bias: Tensor, *_: object) -> Tensor:

@@ -12,6 +12,12 @@ def offset_of(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor
     """
     offset = (index * 0).to(tl.int64)
     for dim in tl.static_range(len(sizes) - 1, -1, -1):
-        offset += (index % sizes[dim]).to(tl.int64) * strides[dim + 1]
-        index //= sizes[dim]
+        size = tl.cast(sizes[dim], index.dtype)
+        offset += (index % size).to(tl.int64) * strides[dim + 1]
+        index //= size
     return offset + index.to(tl.int64) * strides[0]
+
+
+def index_dtype(largest: int) -> tl.dtype:
+    """For indices up to `largest`, with room for a last tile that overhangs. 64-bit division is slow."""
+    return tl.int32 if largest < 2**31 - 2**20 else tl.int64

@@ -11,7 +11,7 @@ from ..device import Gpu
 from ..layout import ceil_div, common_unit, matrix_shape, power_of_two, row_layout
 from ..packed_format import AMAX_OFFSET, Buckets, Hfp8, extra_skip, least_amax
 from . import packed_plan
-from .indexing import offset_of
+from .indexing import index_dtype, offset_of
 from .intrinsics import cast_to_fp8
 from .launch import Launch
 from .peers import gather_from_peers, make_mailboxes
@@ -20,15 +20,19 @@ _AMAX_OFFSET = tl.constexpr(AMAX_OFFSET)
 
 
 @triton.jit
-def _load(source: tl.tuple, first: tl.tensor, COLS: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+def _load(source: tl.tuple, first: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
     """Zeros past each bucket's count. A mask that may end anywhere makes every load a scalar one, so the few values
-    after the last whole UNIT are fetched apart, and only by the programs that have any."""
-    starts, stride, counts = source
+    after the last whole unit are fetched apart."""
+    starts, stride, counts = source[0], source[1], source[2]
+    UNIT: tl.constexpr = source[3]
+    IS_RAGGED: tl.constexpr = source[4]
     cols, whole = (first + tl.arange(0, COLS))[None, :], (counts // UNIT * UNIT)[:, None]
-    pointers = starts[:, None] + cols.to(tl.int64) * stride
-    values = tl.load(pointers, cols < whole, other=0.0)
-    if tl.max(counts % UNIT, 0) != 0:
-        values = tl.load(pointers, (cols >= whole) & (cols < counts[:, None]), other=values)
+    values = tl.load(starts[:, None] + cols.to(tl.int64) * stride, cols < whole, other=0.0)
+    if IS_RAGGED:
+        last_cols = whole + tl.arange(0, UNIT)[None, :]
+        last = tl.load(starts[:, None] + last_cols.to(tl.int64) * stride, last_cols < counts[:, None], other=0.0)
+        repeated = last[:, None, :].broadcast_to(last.shape[0], COLS // UNIT, UNIT).reshape(last.shape[0], COLS)
+        values = tl.where((cols >= whole) & (cols < whole + UNIT), repeated, values)
     return values
 
 
@@ -40,11 +44,11 @@ def _amax_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _amax_of_pieces(
-    source: tl.tuple, first: tl.tensor, step: tl.tensor, size: tl.tensor, COLS: tl.constexpr, UNIT: tl.constexpr
+    source: tl.tuple, first: tl.tensor, step: tl.tensor, size: tl.tensor, COLS: tl.constexpr
 ) -> tl.tensor:
     amax = tl.zeros(source[0].shape, tl.int32)
     for start in range(first * COLS, size, step * COLS):
-        amax = tl.maximum(amax, _amax_bits(_load(source, start, COLS, UNIT)))
+        amax = tl.maximum(amax, _amax_bits(_load(source, start, COLS)))
     return amax
 
 
@@ -58,13 +62,12 @@ def _pack_piece(
     least: tl.tensor,
     FORMAT: tl.tuple,
     COLS: tl.constexpr,
-    UNIT: tl.constexpr,
     PEERS: tl.constexpr,
     HAS_PARTIALS: tl.constexpr,
 ) -> None:
     starts, words, exists = target
     cols = piece * COLS + tl.arange(0, COLS)
-    values = _load(source, piece * COLS, COLS, UNIT)
+    values = _load(source, piece * COLS, COLS)
     if HAS_PARTIALS:
         amax = tl.max(tl.load(partials + tl.arange(0, PEERS)), 0, keep_dims=True)
     else:
@@ -72,9 +75,7 @@ def _pack_piece(
         if PEERS > 1:
             shared, arrived = gather_from_peers(partials, piece, tl.cdiv(size, COLS), tl.max(amax, 0), PEERS)
             amax = (
-                tl.max(shared, 0, keep_dims=True)
-                if arrived
-                else _amax_of_pieces(source, piece * 0, 1, size, COLS, UNIT)
+                tl.max(shared, 0, keep_dims=True) if arrived else _amax_of_pieces(source, piece * 0, 1, size, COLS // 8)
             )
     amax = tl.maximum(amax.to(tl.float32, bitcast=True), least, tl.PropagateNan.ALL)
     multiplier = tl.div_rn(FORMAT[0], amax + _AMAX_OFFSET)
@@ -104,7 +105,9 @@ def _pack(
     extra_skip: tl.tensor,
     least: tl.tensor,
     FORMAT: tl.tuple,
+    INDEX: tl.constexpr,
     IS_PADDED: tl.constexpr,
+    IS_RAGGED: tl.constexpr,
     SIZE_UNIT: tl.constexpr,
     ROW_UNIT: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -114,10 +117,10 @@ def _pack(
 ) -> None:
     """A bucket wider than COLS is shared by several programs. PHASE "all" has them exchange their maxima as they go.
     For more than PEERS pieces there are two launches: "amax", with PEERS programs for each bucket, and "encode"."""
-    size = size_units * SIZE_UNIT
+    size = size_units.to(INDEX) * SIZE_UNIT
     pieces = PEERS if PEERS == 1 or PHASE == "amax" else tl.cdiv(size, COLS).to(tl.int32)
     tile, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
-    buckets = tile.to(count.dtype) * BUCKETS + tl.arange(0, BUCKETS)
+    buckets = tile.to(INDEX) * BUCKETS + tl.arange(0, BUCKETS)
     rows, remaining = buckets // per_row, per_row - 1 - buckets % per_row
     starts = (
         x + offset_of(rows, row_sizes, row_strides) * ROW_UNIT + (buckets % per_row).to(tl.int64) * size * col_stride
@@ -127,11 +130,25 @@ def _pack(
     target = (packed + buckets.to(tl.int64) * (size + 8), words, buckets < count)
     if PEERS > 1:
         partials += tile.to(tl.int64) * PEERS
-    source, piece = (starts, col_stride, counts), piece.to(size.dtype)
+    piece = piece.to(INDEX)
     if PHASE == "amax":
-        tl.store(partials + piece, tl.max(_amax_of_pieces(source, piece, PEERS, size, COLS, SIZE_UNIT), 0))
+        tl.store(
+            partials + piece,
+            tl.max(_amax_of_pieces((starts, col_stride, counts, SIZE_UNIT, IS_RAGGED), piece, PEERS, size, COLS), 0),
+        )
     else:
-        _pack_piece(source, target, partials, piece, size, least, FORMAT, COLS, SIZE_UNIT, PEERS, PHASE == "encode")
+        _pack_piece(
+            (starts, col_stride, counts, SIZE_UNIT, IS_RAGGED),
+            target,
+            partials,
+            piece,
+            size,
+            least,
+            FORMAT,
+            COLS,
+            PEERS,
+            PHASE == "encode",
+        )
 
 
 def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callable[..., Tensor]:
@@ -147,7 +164,15 @@ def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callabl
         *(count, buckets.per_row, buckets.size // size_unit, buckets.padding),
         *(extra_skip(buckets, rows), least_amax(buckets, rows)),
         tuple(map(tl.constexpr, (format.largest, format.factor, twin))),
-        *(buckets.is_padded, size_unit, row_unit, *tile, peers),
+        *(
+            index_dtype(rows * buckets.row_bytes),
+            buckets.is_padded,
+            buckets.padding % size_unit != 0,
+            size_unit,
+            row_unit,
+            *tile,
+            peers,
+        ),
     )
     programs = tile.programs(count, buckets.size)
     is_one_pass = pieces <= min(peers, 2 * gpu.multiprocessors)

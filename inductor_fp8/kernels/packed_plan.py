@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..layout import ceil_div, power_of_two
 
-TILE = 4096
+TILE = 2048
 ON_CHIP = 16384
 PIECE = 8192
 MOST_PIECES = 256
@@ -39,4 +39,4 @@ def plan_pack(size: int) -> Tile:
 def plan_unpack(size: int) -> Tile:
     # A width that divides the bucket wastes no lanes, as long as it still spans whole cache lines.
     cols = math.gcd(size, 1024) if size % 128 == 0 else min(power_of_two(size), 256)
-    return Tile(TILE // 2 // cols, cols)
+    return Tile(TILE // cols, cols)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..formats import FLOAT_DTYPES, INTEGER_DTYPES
 from ..layout import ceil_div, fold, power_of_two
 from ..reordering import Offsets, Reordering
-from .indexing import offset_of
+from .indexing import index_dtype, offset_of
 from .launch import Launch
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -29,6 +29,34 @@ def _look_up(table: tl.tensor, layout: tl.tuple, slot: tl.tensor, most: tl.tenso
     if table is not None:
         slot = tl.load(table + tl.minimum(tl.maximum(slot, 0), layout[0] - 1).to(tl.int64) * layout[1])
     return tl.minimum(tl.maximum(slot, 0), most)
+
+
+@triton.jit
+def _copy(
+    source: tl.tuple,
+    out: tl.tensor,
+    segments: tl.tuple,
+    vectors: tl.tensor,
+    mask: tl.tensor,
+    IS_BROADCAST: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Fill the output's `vectors`, which are [runs, vectors, 1]. Words that the source lacks are zeros."""
+    start, begin, length = segments
+    lanes, within = tl.arange(0, VECTOR)[None, None, :], vectors - start
+    if IS_BROADCAST:
+        # One division for each vector. It may start up to VECTOR words before its segment.
+        period = tl.maximum(length, 1)
+        phase = within % period
+        word = tl.where(phase < 0, phase + period, phase) + lanes % period
+        word, exists = tl.where(word >= period, word - period, word), length > 0
+    else:
+        word, exists = within + lanes, lanes < length - within
+    if IS_BROADCAST or len(source[1]) > 0:
+        pointers = source[0] + offset_of(begin + word, source[1], source[2])
+    else:  # one address for each vector
+        pointers = source[0] + (begin + within).to(tl.int64) * source[2][0] + lanes.to(tl.int64) * source[2][0]
+    tl.store(out + vectors + lanes, tl.load(pointers, mask & exists, other=0), mask)
 
 
 @triton.jit(
@@ -104,17 +132,21 @@ def _reorder(
     length = _look_up(source, source_layout, slot + slots, source_rows).to(INDEX) * row_words - begin
     length = tl.where(segment == last, 0, tl.maximum(length, 0))
 
-    first = (numbers - segment) * RUN
     values, out = values.to(tl.pointer_type(WORD)), out.to(tl.pointer_type(WORD))
+    segments = (start[:, None, None], begin[:, None, None], length[:, None, None])
+    # The source may start anywhere, but the output is stored in whole vectors, and only a segment's ends word by word.
+    VECTOR: tl.constexpr = 128 // WORD.primitive_bitwidth
+    first = ((numbers - segment) * RUN)[:, None, None]
+    start, end = start[:, None, None], end[:, None, None]
+    head, tail = tl.cdiv(start, VECTOR) * VECTOR, end // VECTOR * VECTOR
     for offset in tl.range(0, RUN, COLS):
-        position = first[:, None] + offset + tl.arange(0, COLS)[None, :]
-        within = position - start[:, None]
-        is_inside = (within >= 0) & (position < end[:, None])
-        if IS_BROADCAST:
-            unsigned: tl.constexpr = tl.uint32 if INDEX == tl.int32 else tl.uint64
-            within = (within.to(unsigned) % tl.maximum(length, 1).to(unsigned)[:, None]).to(INDEX)
-        pointers = values + offset_of(begin[:, None] + within, value_sizes, value_strides)
-        tl.store(out + position, tl.load(pointers, is_inside & (within < length[:, None]), other=0), is_inside)
+        vectors = first + offset + VECTOR * tl.arange(0, COLS // VECTOR)[None, :, None]
+        mask = (vectors >= head) & (vectors < tail)
+        _copy((values, value_sizes, value_strides), out, segments, vectors, mask, IS_BROADCAST, VECTOR)
+    ends = tl.where(tl.arange(0, 2)[None, :, None] == 0, head - VECTOR, tail)
+    position = ends + tl.arange(0, VECTOR)[None, None, :]
+    mask = (ends >= first) & (ends < first + RUN) & (position >= start) & (position < end)
+    _copy((values, value_sizes, value_strides), out, segments, ends, mask, IS_BROADCAST, VECTOR)
 
 
 def _widest_word(values: Tensor) -> int:
@@ -128,11 +160,9 @@ def plan_runs(words: int, segments: int, word_bytes: int) -> tuple[int, int, int
     """(runs for a program, words in a run, words of each run at a time)."""
     if TUNE:
         return TUNE["f"](words, segments, word_bytes)
-    tile = min(4096, 16384 // word_bytes)
     # Long runs need fewer searches, but each segment wastes one.
-    run = min(max(power_of_two(max(1, words // segments // 16)), 8), 512)
-    cols = min(run, 256)
-    return tile // cols, run, cols
+    cols = 128 // word_bytes
+    return 32, min(max(power_of_two(max(1, words // segments // 16)), cols), 8 * cols), cols
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[[Tensor, Offsets], Tensor]:
@@ -146,7 +176,7 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (len(table), table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, len(values), plan.rows),
-        *(segments.bit_length(), plan.is_broadcast, _WORDS[word], tl.int32 if largest < 2**30 else tl.int64),
+        *(segments.bit_length(), plan.is_broadcast, _WORDS[word], index_dtype(2 * largest)),
         *(runs, run, cols),
     )
     launch = Launch(_reorder, ceil_div(words // run + segments + 1, runs), arguments, device, num_warps=4)

@@ -11,11 +11,16 @@ from torch import Tensor
 from ..layout import ceil_div, common_unit, matrix_shape, row_layout
 from ..packed_format import Buckets, Hfp8
 from . import packed_plan
-from .indexing import offset_of
+from .indexing import index_dtype, offset_of
 from .intrinsics import divide_exactly
 from .launch import Launch
 
 _CHUNK, _CHUNKS = tl.constexpr(packed_plan.SCAN_CHUNK), tl.constexpr(packed_plan.SCAN_CHUNKS)
+
+
+@triton.jit
+def _as_indices(sizes: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+    return tl.cast(sizes[0], INDEX), tl.cast(sizes[1], INDEX), tl.cast(sizes[2], INDEX), tl.cast(sizes[3], INDEX)
 
 
 @triton.jit
@@ -65,6 +70,7 @@ def sum_pads(
     ALIGNMENT: tl.constexpr,
 ) -> None:
     """The launch before `unpack` for long rows: the padding in each chunk of buckets, as [rows, chunks]."""
+    sizes = _as_indices(sizes, INDEX)
     row_count, per_row, size, _ = sizes
     number, chunks_per_row = (
         tl.program_id(0).to(INDEX) * _CHUNKS + tl.arange(0, _CHUNKS)[:, None],
@@ -99,6 +105,73 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _decode(
+    starts: tl.tensor, stride: tl.tensor, within: tl.tensor, mask: tl.tensor, multiplier: tl.tensor, FORMAT: tl.tuple
+) -> tl.tensor:
+    """FORMAT is (mantissa bits, exponent bias, the result's dtype)."""
+    codes = tl.load(starts[:, None] + within.to(tl.int64) * stride, mask).to(tl.int8, bitcast=True)
+    # Exponent and mantissa, read as the low end of an fp32's, and then scaled by the difference of the biases.
+    bits = codes.to(tl.int32) << 23 - FORMAT[0] & (2 ** (30 - FORMAT[0]) - 1 - 2**31)
+    values = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - FORMAT[1])
+    return divide_exactly(values, multiplier.to(tl.float32, bitcast=True)[:, None]).to(FORMAT[2])
+
+
+@triton.jit
+def _locate(source: tl.tuple, sizes: tl.tuple, numbers: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tuple:
+    """The row, place in the row, address and multiplier of buckets that are numbered through all rows."""
+    row_count, per_row, size, _ = sizes
+    rows, buckets = numbers // per_row, numbers % per_row
+    starts = _address(source, rows, buckets, size, ALIGNMENT)
+    return (
+        rows,
+        buckets,
+        starts,
+        _load_word(starts + size.to(tl.int64) * source[3], source[3], rows < row_count, ALIGNMENT),
+    )
+
+
+@triton.jit
+def _unpack_with_gaps(
+    source: tl.tuple,
+    chunk_sums: tl.tensor,
+    sizes: tl.tuple,
+    output: tl.tuple,
+    store: tl.constexpr,
+    first: tl.tensor,
+    first_col: tl.tensor,
+    FORMAT: tl.tuple,
+    ALIGNMENT: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """A tile whose values may land anywhere. It goes a few columns at a time: the registers that scalar stores of a
+    whole tile need would be taken from the usual path's occupancy too."""
+    STEP: tl.constexpr = COLS // 4
+    row_count, per_row, size, width = sizes
+    rows, buckets, starts, multiplier = _locate(source, sizes, first + tl.arange(0, BUCKETS), ALIGNMENT)
+    exists = rows < row_count
+    is_irregular, is_last = (
+        _load_irregularity(source, rows, sizes, exists, ALIGNMENT),
+        exists & (buckets == per_row - 1),
+    )
+    pads = _load_pads(source, rows, buckets, size, is_irregular | is_last, ALIGNMENT).to(first.dtype)
+    before = tl.cumsum(pads, 0) - pads
+    before -= tl.associative_scan(tl.where(buckets == 0, before, 0), 0, _larger)  # starts again in each row
+    earlier = _padding_before(source, chunk_sums, sizes, first, ALIGNMENT).to(first.dtype)
+    begins = buckets * size - before - tl.where(is_irregular & (rows == first // per_row), earlier, 0)
+    counts = tl.where(exists, tl.minimum(size - pads, width - begins), 0)
+    for col in tl.range(first_col, tl.minimum(first_col + COLS, size), STEP):
+        within = (col + tl.arange(0, STEP))[None, :]
+        values = _decode(starts, source[3], within, exists[:, None] & (within < size), multiplier, FORMAT)
+        store(values, rows[:, None], begins[:, None] + within, within < counts[:, None], output)
+    # A row that holds fewer values than `width` is filled up with zeros.
+    ends = tl.where(is_last & (first_col == 0), begins + size - pads, width)
+    for gap in tl.range(0, width - tl.min(ends, 0), STEP):
+        rest = ends[:, None] + gap + tl.arange(0, STEP)[None, :]
+        store(tl.zeros((BUCKETS, STEP), tl.float32).to(FORMAT[2]), rows[:, None], rest, rest < width, output)
+
+
+@triton.jit
 def unpack(
     source: tl.tuple,
     chunk_sums: tl.tensor,
@@ -111,47 +184,42 @@ def unpack(
     EXPONENT_BIAS: tl.constexpr,
     IS_PADDED: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    IS_ONE_ROW: tl.constexpr,
     BUCKETS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
     """`sizes` is (rows, buckets in a row, codes in a bucket, values in a row). `store` gets every output once."""
+    sizes = _as_indices(sizes, INDEX)
     row_count, per_row, size, width = sizes
-    pieces = tl.cdiv(size, COLS)
-    first, piece = (tl.program_id(0) // pieces).to(INDEX) * BUCKETS, (tl.program_id(0) % pieces).to(INDEX)
-    rows, buckets = (first + tl.arange(0, BUCKETS)) // per_row, (first + tl.arange(0, BUCKETS)) % per_row
-    within, exists = (piece * COLS + tl.arange(0, COLS))[None, :], rows < row_count
-    starts = _address(source, rows, buckets, size, ALIGNMENT)
-    mask = exists[:, None] & (within < size)
-    codes = tl.load(starts[:, None] + within.to(tl.int64) * source[3], mask).to(tl.int8, bitcast=True)
-    multiplier = _load_word(starts + tl.cast(size, tl.int64) * source[3], source[3], exists, ALIGNMENT)
+    pieces = tl.cdiv(size, COLS).to(tl.int32)
+    first, first_col = (tl.program_id(0) // pieces).to(INDEX) * BUCKETS, (tl.program_id(0) % pieces).to(INDEX) * COLS
+    rows, buckets, starts, multiplier = _locate(source, sizes, first + tl.arange(0, BUCKETS), ALIGNMENT)
+    within = (first_col + tl.arange(0, COLS))[None, :]
+    cols, mask = buckets[:, None] * size + within, (rows < row_count)[:, None] & (within < size)
     if IS_PADDED:
-        is_irregular = _load_irregularity(source, rows, sizes, exists, ALIGNMENT)
-
-    # Exponent and mantissa, read as the low end of an fp32's, and then scaled by the difference of the biases.
-    bits = codes.to(tl.int32) << 23 - MANTISSA_BITS & (2 ** (30 - MANTISSA_BITS) - 1 - 2**31)
-    values = bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - EXPONENT_BIAS)
-    values = divide_exactly(values, multiplier.to(tl.float32, bitcast=True)[:, None]).to(DTYPE)
-
-    cols = buckets[:, None] * size + within
-    if not IS_PADDED:
-        store(values, rows[:, None], cols, mask, output)
-    elif tl.max((is_irregular | (buckets == per_row - 1) & (width % 8 != 0)).to(tl.int32), 0) == 0:
-        store(values, rows[:, None], cols, mask & (cols < width // 8 * 8), output)  # in whole vectors
+        is_irregular = _load_irregularity(source, rows, sizes, rows < row_count, ALIGNMENT)
+    values = _decode(starts, source[3], within, mask, multiplier, (MANTISSA_BITS, EXPONENT_BIAS, DTYPE))
+    if IS_PADDED:
+        # A single row is stored in whole vectors whatever its width, but for the tile in which it ends.
+        whole = width // 8 * 8 if IS_ONE_ROW else width
+        has_gaps = tl.max((is_irregular | (whole != width) & (buckets * size + size > whole)).to(tl.int32), 0) != 0
+        mask &= cols < whole
+    if IS_PADDED and has_gaps:
+        _unpack_with_gaps(
+            source,
+            chunk_sums,
+            sizes,
+            output,
+            store,
+            first,
+            first_col,
+            (MANTISSA_BITS, EXPONENT_BIAS, DTYPE),
+            ALIGNMENT,
+            BUCKETS,
+            COLS,
+        )
     else:
-        is_last = exists & (buckets == per_row - 1)
-        pads = _load_pads(source, rows, buckets, size, is_irregular | is_last, ALIGNMENT)
-        before = tl.cumsum(pads, 0) - pads
-        before -= tl.associative_scan(tl.where(buckets == 0, before, 0), 0, _larger)  # starts again in each row
-        continues = is_irregular & (rows == first // per_row)
-        if tl.max(continues.to(tl.int32), 0) != 0:
-            before += tl.where(continues, _padding_before(source, chunk_sums, sizes, first, ALIGNMENT), 0)
-        cols -= before.to(INDEX)[:, None]
-        store(values, rows[:, None], cols, mask & (within < (size - pads)[:, None]) & (cols < width), output)
-        # A row that holds fewer values than `width` is filled up with zeros.
-        ends = tl.where(is_last & (piece == 0), (buckets + 1) * size - before - pads, width).to(INDEX)
-        for gap in range(0, width - tl.min(ends, 0), COLS):
-            rest = ends[:, None] + gap + tl.arange(0, COLS)[None, :]
-            store(tl.zeros((BUCKETS, COLS), tl.float32).to(DTYPE), rows[:, None], rest, rest < width, output)
+        store(values, rows[:, None], cols, mask, output)
 
 
 @triton.jit
@@ -173,17 +241,16 @@ def _unpack(
     width_units: tl.tensor,
     SIZE_UNIT: tl.constexpr,
     WIDTH_UNIT: tl.constexpr,
-    IS_ONE_ROW: tl.constexpr,
     constants: tl.tuple,
 ) -> None:
     """Without `out`, this is the launch that fills `chunk_sums`."""
     source = (packed, row_sizes, row_strides, byte_stride)
-    sizes = (rows, per_row, size_units * SIZE_UNIT, width_units * WIDTH_UNIT)
+    sizes = (rows, per_row, size_units.to(constants[0]) * SIZE_UNIT, width_units.to(constants[0]) * WIDTH_UNIT)
     if out is None:
         sum_pads(source, sizes, (chunk_sums, tl.cdiv(per_row, _CHUNK)), _store, constants[0], constants[4])
     else:
         unpack(
-            source, chunk_sums, sizes, (out, 0 if IS_ONE_ROW else sizes[3]), _store, out.dtype.element_ty, *constants
+            source, chunk_sums, sizes, (out, 0 if constants[5] else sizes[3]), _store, out.dtype.element_ty, *constants
         )
 
 
@@ -193,12 +260,11 @@ def prepare_unpack(packed: Tensor, format: Hfp8, buckets: Buckets, dtype: torch.
     size_unit, width_unit = common_unit(buckets.size), common_unit(buckets.values)
     alignment = common_unit(size_unit, packed.data_ptr(), *row_strides) if packed.stride(-1) == 1 else 1
     tile = packed_plan.plan_unpack(buckets.size)
-    index = tl.int32 if packed.numel() < 2**31 - 2**16 else tl.int64
-    constants = (index, *format[:2], buckets.is_padded, alignment, *tile)
+    constants = (index_dtype(packed.numel()), *format[:2], buckets.is_padded, alignment, rows == 1, *tile)
     arguments = (
         *(row_sizes, tuple(stride // alignment for stride in row_strides), packed.stride(-1)),
         *(rows, buckets.per_row, buckets.size // size_unit, buckets.values // width_unit),
-        *(size_unit, width_unit, rows == 1, tuple(map(tl.constexpr, constants))),
+        *(size_unit, width_unit, tuple(map(tl.constexpr, constants))),
     )
     launch = Launch(_unpack, tile.programs(rows * buckets.per_row, buckets.size), arguments, device, num_warps=4)
     chunks = rows * ceil_div(buckets.per_row, packed_plan.SCAN_CHUNK)
