@@ -16,6 +16,7 @@ from .case import Case, Function
 
 _ROTATED_BYTES = 200e6  # four times the L2
 _BYTES_A_GRAPH = 1.5e9  # long enough that starting the graph does not count
+_MICROSECONDS_A_GRAPH = 50e3  # at most, for a very slow peer
 _ROUNDS = 5
 FP8_FLOPS = 1979e12  # an H100 SXM's datasheet figure, dense
 
@@ -24,7 +25,7 @@ def compile_all(case: Case, candidates: dict[str, Function]) -> None:
     """Without launching Inductor's kernels: their first launch autotunes, which needs the GPU to itself."""
     inputs = case.make_inputs()
     for candidate in candidates.values():
-        with mock.patch.object(CachingAutotuner, "run"), contextlib.suppress(RuntimeError):  # `check` reports it
+        with mock.patch.object(CachingAutotuner, "run"), contextlib.suppress(Exception):  # `check` reports it
             candidate(*inputs)
 
 
@@ -93,8 +94,10 @@ def measure(case: Case, candidates: dict[str, Function]) -> dict[str, float]:
         sets = [case.make_inputs() for _ in range(min(32, max(2, int(_ROTATED_BYTES / case.moved_bytes) + 1)))]
         calls = sets * math.ceil(min(64, max(4, _BYTES_A_GRAPH / case.moved_bytes)) / len(sets))
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        graphs = {name: _capture(candidate, calls, pool, stream) for name, candidate in candidates.items()}
-        timers = {name: functools.partial(_replay, graph, len(calls)) for name, graph in graphs.items()}
+        timers = {}
+        for name, candidate in candidates.items():
+            own_calls = calls[: max(1, int(_MICROSECONDS_A_GRAPH / _on_host(candidate, sets[0], 1)))]
+            timers[name] = functools.partial(_replay, _capture(candidate, own_calls, pool, stream), len(own_calls))
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 

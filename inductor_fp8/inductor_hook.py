@@ -36,7 +36,7 @@ class _ImportWatcher:
 
 
 def after_import(name: str, callback: Callable[[], None], consequence: str) -> None:
-    """Run `callback` once the module `name` is imported. If it fails, warn of `consequence`, and let the import pass."""
+    """Run `callback` once the module `name` is imported. If it fails, only warn of `consequence`."""
 
     def call() -> None:
         try:

@@ -108,8 +108,8 @@ def _restricted(can_fuse: Any, allows: Any) -> Any:
 
 
 def _with_merged_loops(shared_data: Any) -> Any:
-    """A template writes [M, N] and its consumer may read [batch, tokens, N]. Inductor sees that they are the same for any
-    other producer."""
+    """A template writes [M, N] and its consumer may read [batch, tokens, N]. Inductor sees that they are the same
+    for any other producer."""
 
     def merged(scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> int:
         if isinstance(first.get_template_node(), TemplateResult):

@@ -20,6 +20,7 @@ from torch._inductor.virtualized import V
 from inductor_fp8.fingerprint import source_fingerprint
 
 from .epilogue import EpilogueOverrides, TemplateResult
+from .sizes import in_integers
 
 _SOURCE = """
 # inductor_fp8 {fingerprint}
@@ -66,7 +67,7 @@ class CallbackKernel(TritonTemplateKernel):
             defines="",
             num_stages=1,
             num_warps=warps,
-            grid_fn=SymbolicGridFn(lambda meta: (programs, 1, 1)),
+            grid_fn=SymbolicGridFn(lambda meta: (in_integers(programs), 1, 1)),
             meta={"ACC_TYPE": triton_type(torch.float32 if is_float else result.get_dtype())},
             call_sizes=(),
             triton_meta={"launch_pdl": overlaps},
@@ -81,7 +82,7 @@ class CallbackKernel(TritonTemplateKernel):
         raise NotImplementedError
 
     def print(self, *sizes: Any) -> str:
-        return ", ".join(texpr(self.rename_indexing(sympy.sympify(size))) for size in sizes)
+        return ", ".join(texpr(self.rename_indexing(in_integers(size))) for size in sizes)
 
     def output_arguments(self) -> str:
         """The device function's `output` and `store`."""
@@ -143,7 +144,9 @@ def emit(
         return kernel, kernel.render_source
 
     nodes = list(inputs.values())
-    return ir.TensorBox.create(kind(ir.FixedLayout(nodes[0].get_device(), dtype, list(size)), nodes, make_renderer))
+    return ir.TensorBox.create(
+        kind(ir.FixedLayout(nodes[0].get_device(), dtype, [*map(in_integers, size)]), nodes, make_renderer)
+    )
 
 
 def in_memory(x: Any, size: Sequence[sympy.Expr] | None = None) -> Any:

@@ -31,19 +31,27 @@ class _UnpackKernel(CallbackKernel):
     imports = "from inductor_fp8.kernels.unpack import sum_pads, unpack"
 
     def __init__(
-        self, result: ir.Buffer, inputs: Mapping[str, Any], programs: Any, call: str, buckets: Buckets, alignment: int
+        self,
+        result: ir.Buffer,
+        inputs: Mapping[str, Any],
+        programs: Any,
+        warps: int,
+        call: str,
+        buckets: Buckets,
+        alignment: int,
     ) -> None:
-        super().__init__(result, inputs, programs, warps=4)
+        super().__init__(result, inputs, programs, warps)
         self._call, self._buckets, self._alignment = call, buckets, alignment
 
     def body_source(self) -> str:
         packed, buckets, unit = self.inputs["PACKED"], self._buckets, self._alignment
         row_sizes, row_strides = fold(packed.get_size()[:-1], packed.get_stride()[:-1])
-        row_layout = f"({''.join(f'{self.print(size)}, ' for size in row_sizes[1:])}), ({self.print(*(stride // unit for stride in row_strides))},)"
-        size = f"({self.print(buckets.size // unit)}) * {unit}"
+        inner_sizes = "".join(f"{self.print(size)}, " for size in row_sizes[1:])
+        row_layout = f"({inner_sizes}), ({self.print(*(stride // unit for stride in row_strides))},)"
+        size, counts = self.print(buckets.size // unit), self.print(self.output_node.get_size()[0], buckets.per_row)
         return self._call.format(
             source=f"(PACKED, {row_layout}, {self.print(packed.get_stride()[-1])})",
-            sizes=f"({self.print(self.output_node.get_size()[0], buckets.per_row)}, {size}, {self.print(buckets.values)})",
+            sizes=f"({counts}, ({size}) * {unit}, {self.print(buckets.values)})",
             output=self.output_arguments(),
             index=self.index_dtype,
         )
@@ -56,9 +64,11 @@ def _lower(packed: Any, forward: bool, buckets: Buckets, out_dtype: torch.dtype)
     is_aligned = packed.get_stride()[-1] == 1 and packed.get_name() not in V.graph.unaligned_buffers
     alignment = _unit(buckets.size, packed.get_layout().offset, *row_strides) if is_aligned else 1
 
-    def launch(call: str, programs: Any, size: tuple[Any, Any], dtype: torch.dtype) -> Any:
+    def launch(call: str, programs: Any, size: tuple[Any, Any], dtype: torch.dtype, warps: int = 4) -> Any:
         given = dict(inputs)
-        return emit(lambda result: _UnpackKernel(result, given, programs, call, buckets, alignment), given, size, dtype)
+        return emit(
+            lambda result: _UnpackKernel(result, given, programs, warps, call, buckets, alignment), given, size, dtype
+        )
 
     if not sizes.holds(sympy.Le(buckets.per_row, packed_plan.SCAN_CHUNK)):
         chunks = ceil_div(buckets.per_row, packed_plan.SCAN_CHUNK)
@@ -66,11 +76,13 @@ def _lower(packed: Any, forward: bool, buckets: Buckets, out_dtype: torch.dtype)
         inputs["SUMS"] = in_memory(
             launch(call, ceil_div(rows * chunks, packed_plan.SCAN_CHUNKS), (rows, chunks), torch.int64)
         )
-    tile = packed_plan.plan_unpack(sizes.hint(buckets.size))
-    constants = ", ".join(map(str, (*hfp8(forward)[:2], buckets.is_padded, alignment, rows == 1, *tile)))
+    tile = packed_plan.plan_unpack(sizes.hint(buckets.size), rows == 1 or _unit(buckets.values) >= 4)
+    constants = ", ".join(map(str, (*hfp8(forward)[:2], buckets.is_padded, alignment, rows == 1, *tile[:2])))
     sums = "SUMS" if "SUMS" in inputs else "None"
     call = f"unpack({{source}}, {sums}, {{sizes}}, {{output}}, {triton_type(out_dtype)}, {{index}}, {constants})"
-    result = launch(call, tile.programs(rows * buckets.per_row, buckets.size), (rows, buckets.values), out_dtype)
+    result = launch(
+        call, tile.programs(rows * buckets.per_row, buckets.size), (rows, buckets.values), out_dtype, tile.warps
+    )
     return lowering.view(result, [*leading, buckets.values])
 
 

@@ -33,3 +33,9 @@ def test_the_generation_example(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "7 layers in FP8" in printed and float(re.search(r"KL divergence (\S+)", printed)[1]) < 0.01
+
+
+def test_the_ranking_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rank", "--requests", "3", "--ads", "20"])
+    runpy.run_path(str(ROOT / "examples" / "rank.py"), run_name="__main__")
+    assert float(re.search(r"largest difference .*: (\S+)", capsys.readouterr().out)[1]) < 0.005

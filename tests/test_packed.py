@@ -52,7 +52,7 @@ def by_reference(row_dim, packed, width, forward=True, dtype=torch.float32):
 
 
 def spread_values(*shape):
-    """Each row has its own size, down to where FBGEMM's floor under amax shows and up to where multipliers underflow."""
+    """Each row has its own size, from where FBGEMM's floor under amax shows to where multipliers underflow."""
     return torch.randn(shape) * 10 ** torch.empty(*shape[:-1], 1).uniform_(-24, 37)
 
 

@@ -27,8 +27,28 @@ def test_opcheck(device, name, monkeypatch):
     assert set(outcome.values()) == {"SUCCESS"}
 
 
+@pytest.mark.native
+def test_opcheck_of_the_ranking_operators(device):
+    x, offsets = torch.randn(3, 2, 10, device=device).transpose(0, 1), torch.arange(5, device=device)
+    values, batch = torch.randn(4, 3, device=device), offsets[:3]
+    for operator, *arguments in (
+        (OPERATORS.pack_rowwise, x),
+        (OPERATORS.pack_padded, x, False, 4),
+        (OPERATORS.unpack_rowwise, fp8.pack_rowwise(x)),
+        (OPERATORS.unpack_padded, fp8.pack_padded(x), True, 256, 10),
+        (OPERATORS.unpack_padded, fp8.pack_padded(x)),
+        (OPERATORS.bias_add, x.clone().requires_grad_(), values[0].clone().requires_grad_(), 1),
+        (OPERATORS.reorder_batched_ad_lengths, offsets[1:], batch, 2, False, 3),
+        (OPERATORS.reorder_batched_ad_indices, offsets, values[:, 0], offsets, batch, 2),
+        (OPERATORS.reorder_batched_sequence_embeddings, offsets, values, offsets, batch, 2),
+        (OPERATORS.cat_reorder_batched_ad_indices, offsets, list(values[:, 0].chunk(2)), offsets, batch, 2, False, 4),
+    ):
+        assert set(torch.library.opcheck(operator.default, tuple(arguments)).values()) == {"SUCCESS"}
+
+
 A, B, SCALE_A, SCALE_B, BIAS = operands(6, 24, 48, "cpu")
 X = torch.randn(6, 48)
+PACKED, OFFSETS = fp8.pack_padded(X, True, 16), torch.arange(7)
 
 BAD_CALLS = {
     "`x` must be torch.bfloat16": lambda: fp8.quantize(X.double()),
@@ -47,12 +67,26 @@ BAD_CALLS = {
     "`weight` is on meta": lambda: fp8.linear(X, B.to("meta"), SCALE_B),
     "`input_scale` has shape": lambda: fp8.linear(X, B, SCALE_B, input_scale=SCALE_B),
     "`input_block=None` turns off": lambda: fp8.linear(X, B, SCALE_B, input_block=None, amax_cap=1.0),
+    "`row_dim` must be a positive multiple of 4": lambda: fp8.pack_padded(X, True, 6),
+    "`packed` must be torch.uint8": lambda: fp8.unpack_rowwise(X),
+    "`packed` must be a multiple of 4 bytes": lambda: fp8.unpack_rowwise(PACKED[:, :10]),
+    "Pass the `row_dim` that it was packed with": lambda: fp8.unpack_padded(PACKED, True, 32),
+    "`output_last_dim` is 49": lambda: fp8.unpack_padded(PACKED, True, 16, output_last_dim=49),
+    "`dim` must be between -2 and 1": lambda: fp8.bias_add(X, X[0], 2),
+    r"`bias` must have shape \(6,\)": lambda: fp8.bias_add(X, X[0], 0),
+    "`batch_offsets` must be torch.int32": lambda: fp8.reorder_batched_ad_lengths(OFFSETS, X[0], 7),
+    "`cat_ad_lengths` describes 7 lists": lambda: fp8.reorder_batched_ad_lengths(OFFSETS, OFFSETS[:3], 2),
+    "`max_batch_size` is 1": lambda: fp8.reorder_batched_ad_lengths(OFFSETS[:6], OFFSETS[:3], 2, False, 1),
+    "`cat_ad_offsets` describes 4": lambda: fp8.reorder_batched_ad_indices(OFFSETS[:5], X[0], OFFSETS, OFFSETS[:3], 2),
+    "`num_indices_after_broadcast`": lambda: fp8.reorder_batched_ad_indices(
+        OFFSETS, X[0], OFFSETS, OFFSETS[:3], 2, True
+    ),
 }
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_a_bad_argument_is_named(interface, message):
-    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError, IndexError, RuntimeError), match=message):
         interface(BAD_CALLS[message])()
 
 

@@ -170,7 +170,7 @@ def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callabl
             buckets.padding % size_unit != 0,
             size_unit,
             row_unit,
-            *tile,
+            *tile[:2],
             peers,
         ),
     )

@@ -22,10 +22,7 @@ class Tile(NamedTuple):
 
     buckets: int
     cols: int
-
-    @property
-    def warps(self) -> int:
-        return max(1, self.buckets * self.cols // 1024)
+    warps: int
 
     def programs(self, buckets: int, size: int) -> int:
         return ceil_div(buckets, self.buckets) * ceil_div(size, self.cols)
@@ -33,10 +30,12 @@ class Tile(NamedTuple):
 
 def plan_pack(size: int) -> Tile:
     cols = power_of_two(size) if size <= ON_CHIP else PIECE
-    return Tile(max(1, TILE // cols), cols)
+    return Tile(max(1, TILE // cols), cols, max(TILE, cols) // 1024)
 
 
-def plan_unpack(size: int) -> Tile:
+def plan_unpack(size: int, has_aligned_rows: bool) -> Tile:
+    # Scalar stores need registers, and a change of layout that is cheapest within one warp.
+    elements = TILE if has_aligned_rows else TILE // 4
     # A width that divides the bucket wastes no lanes, as long as it still spans whole cache lines.
-    cols = math.gcd(size, 1024) if size % 128 == 0 else min(power_of_two(size), 256)
-    return Tile(TILE // cols, cols)
+    cols = math.gcd(size, elements // 2) if size % 128 == 0 else min(power_of_two(size), 256)
+    return Tile(elements // cols, cols, elements // 512)

@@ -1,7 +1,7 @@
 """The kernel behind all four reorder operators.
 
 The output is cut into runs of RUN elements, and a run that spans several segments is counted once for each. Segment s
-then starts at the number `start // RUN + s`, which only grows, so a binary search finds a number's segment. Every
+then starts at the number `start // RUN + s`, which only grows, so a search finds a number's segment. Every
 program gets the same count of numbers, and so the same work however skewed the segments are, with no table built first.
 """
 
@@ -20,7 +20,7 @@ from .indexing import index_dtype, offset_of
 from .launch import Launch
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
-TUNE = {}
+_WAY_BITS, _WAYS = tl.constexpr(5), tl.constexpr(32)
 
 
 @triton.jit
@@ -29,6 +29,17 @@ def _look_up(table: tl.tensor, layout: tl.tuple, slot: tl.tensor, most: tl.tenso
     if table is not None:
         slot = tl.load(table + tl.minimum(tl.maximum(slot, 0), layout[0] - 1).to(tl.int64) * layout[1])
     return tl.minimum(tl.maximum(slot, 0), most)
+
+
+@triton.jit
+def _start_of(batch: tl.tensor, target: tl.tensor, layout: tl.tuple, segment: tl.tensor) -> tl.tensor:
+    """In words of the output."""
+    batch_layout, target_layout, requests, table_stride, rows, row_words = layout
+    first_ad = _look_up(batch, batch_layout, segment % requests, table_stride).to(segment.dtype)
+    return (
+        _look_up(target, target_layout, segment // requests * table_stride + first_ad, rows).to(segment.dtype)
+        * row_words
+    )
 
 
 @triton.jit
@@ -41,7 +52,10 @@ def _copy(
     IS_BROADCAST: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Fill the output's `vectors`, which are [runs, vectors, 1]. Words that the source lacks are zeros."""
+    """Fill the output's `vectors`, which are [vectors, runs, 1]: Triton deals threads out along dim 0 first.
+
+    Words that the source lacks are zeros.
+    """
     start, begin, length = segments
     lanes, within = tl.arange(0, VECTOR)[None, None, :], vectors - start
     if IS_BROADCAST:
@@ -108,21 +122,28 @@ def _reorder(
     numbers = tl.program_id(0).to(INDEX) * RUNS + tl.arange(0, RUNS)
     # Segment `tables * requests` is the rest of the output, which gets zeros.
     last = tables.to(INDEX) * requests
-    segment, start = tl.zeros((RUNS,), INDEX), tl.zeros((RUNS,), INDEX)
-    for step in range(steps):
-        later = tl.minimum(segment + (tl.cast(1, INDEX) << steps - 1 - step), last)
-        first_ad = _look_up(batch, batch_layout, later % requests, table_stride).to(INDEX)
-        later_start = (
-            _look_up(target, target_layout, later // requests * table_stride + first_ad, rows).to(INDEX) * row_words
-        )
-        is_reached = later_start // RUN + later <= numbers
-        segment, start = tl.where(is_reached, later, segment), tl.where(is_reached, later_start, start)
+    layout = (batch_layout, target_layout, requests, table_stride, rows, row_words)
 
+    # Each step of a search waits for two loads, so it is wide and not binary: first for the program's first number,
+    # and then among the RUNS segments after that one, which are all that its other numbers can belong to.
+    base = last * 0
+    for step in range(steps):
+        later = base + ((tl.arange(0, _WAYS).to(INDEX) + 1) << _WAY_BITS * (steps - 1 - step))
+        is_reached = (later <= last) & (
+            _start_of(batch, target, layout, later) // RUN + later <= tl.program_id(0).to(INDEX) * RUNS
+        )
+        base = tl.max(tl.where(is_reached, later, base), 0)
+    later = base + 1 + tl.arange(0, RUNS)
+    is_reached = (later <= last)[None, :] & (
+        (_start_of(batch, target, layout, later) // RUN + later)[None, :] <= numbers[:, None]
+    )
+    segment = tl.max(tl.where(is_reached, later[None, :], base), 1)
+
+    start = tl.where(segment == 0, 0, _start_of(batch, target, layout, segment))
+    end = tl.where(segment == last, rows.to(INDEX) * row_words, _start_of(batch, target, layout, segment + 1))
     table, request = segment // requests, segment % requests
     first_ad = _look_up(batch, batch_layout, request, table_stride).to(INDEX)
     next_ad = _look_up(batch, batch_layout, request + 1, table_stride).to(INDEX)
-    end_slot = tl.where(request + 1 == requests, (table + 1) * table_stride, table * table_stride + next_ad)
-    end = tl.where(segment == last, rows, _look_up(target, target_layout, end_slot, rows)).to(INDEX) * row_words
     if IS_BROADCAST:
         slot, slots = tables * request + table, 1
     else:
@@ -133,17 +154,19 @@ def _reorder(
     length = tl.where(segment == last, 0, tl.maximum(length, 0))
 
     values, out = values.to(tl.pointer_type(WORD)), out.to(tl.pointer_type(WORD))
-    segments = (start[:, None, None], begin[:, None, None], length[:, None, None])
+    segments = (start[None, :, None], begin[None, :, None], length[None, :, None])
     # The source may start anywhere, but the output is stored in whole vectors, and only a segment's ends word by word.
     VECTOR: tl.constexpr = 128 // WORD.primitive_bitwidth
-    first = ((numbers - segment) * RUN)[:, None, None]
-    start, end = start[:, None, None], end[:, None, None]
+    first = ((numbers - segment) * RUN)[None, :, None]
+    start, end = start[None, :, None], end[None, :, None]
     head, tail = tl.cdiv(start, VECTOR) * VECTOR, end // VECTOR * VECTOR
-    for offset in tl.range(0, RUN, COLS):
-        vectors = first + offset + VECTOR * tl.arange(0, COLS // VECTOR)[None, :, None]
+    for step in tl.range(
+        tl.maximum(tl.min(head - first), 0) // COLS, tl.cdiv(tl.minimum(tl.max(tail - first), RUN), COLS)
+    ):
+        vectors = first + step * COLS + VECTOR * tl.arange(0, COLS // VECTOR)[:, None, None]
         mask = (vectors >= head) & (vectors < tail)
         _copy((values, value_sizes, value_strides), out, segments, vectors, mask, IS_BROADCAST, VECTOR)
-    ends = tl.where(tl.arange(0, 2)[None, :, None] == 0, head - VECTOR, tail)
+    ends = tl.where(tl.arange(0, 2)[:, None, None] == 0, head - VECTOR, tail)
     position = ends + tl.arange(0, VECTOR)[None, None, :]
     mask = (ends >= first) & (ends < first + RUN) & (position >= start) & (position < end)
     _copy((values, value_sizes, value_strides), out, segments, ends, mask, IS_BROADCAST, VECTOR)
@@ -158,11 +181,10 @@ def _widest_word(values: Tensor) -> int:
 
 def plan_runs(words: int, segments: int, word_bytes: int) -> tuple[int, int, int]:
     """(runs for a program, words in a run, words of each run at a time)."""
-    if TUNE:
-        return TUNE["f"](words, segments, word_bytes)
-    # Long runs need fewer searches, but each segment wastes one.
-    cols = 128 // word_bytes
-    return 32, min(max(power_of_two(max(1, words // segments // 16)), cols), 8 * cols), cols
+    # Long runs need fewer searches, but each segment wastes part of two.
+    run_bytes = min(max(power_of_two(max(1, words * word_bytes // segments // 2)), 128), 4096)
+    cols_bytes = min(run_bytes, 1024)
+    return 1024 // cols_bytes, run_bytes // word_bytes, cols_bytes // word_bytes
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[[Tensor, Offsets], Tensor]:
@@ -172,14 +194,20 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
     sizes, strides = fold((len(values), row_words), (values.stride(0) // merged, values.stride(-1)))
     segments, words = plan.tables * plan.requests, plan.rows * row_words
     runs, run, cols = plan_runs(words, segments, word)
-    largest = max(words, len(values) * row_words, (plan.tables + 2) * max(plan.table_stride, plan.requests))
+    largest = max(
+        words,
+        segments * _WAYS.value,
+        len(values) * row_words,
+        (plan.tables + 2) * max(plan.table_stride, plan.requests),
+    )
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (len(table), table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, len(values), plan.rows),
-        *(segments.bit_length(), plan.is_broadcast, _WORDS[word], index_dtype(2 * largest)),
+        *(ceil_div(segments.bit_length(), _WAY_BITS.value), plan.is_broadcast, _WORDS[word], index_dtype(2 * largest)),
         *(runs, run, cols),
     )
-    launch = Launch(_reorder, ceil_div(words // run + segments + 1, runs), arguments, device, num_warps=4)
+    # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
+    launch = Launch(_reorder, ceil_div(words // run + segments + 1, runs), arguments, device, num_warps=1)
 
     bits, is_exotic = INTEGER_DTYPES[values.itemsize], dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES.values())
 

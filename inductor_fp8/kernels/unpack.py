@@ -117,10 +117,13 @@ def _decode(
 
 
 @triton.jit
-def _locate(source: tl.tuple, sizes: tl.tuple, numbers: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tuple:
+def _locate(
+    source: tl.tuple, sizes: tl.tuple, numbers: tl.tensor, ALIGNMENT: tl.constexpr, IS_ONE_ROW: tl.constexpr = False
+) -> tl.tuple:
     """The row, place in the row, address and multiplier of buckets that are numbered through all rows."""
     row_count, per_row, size, _ = sizes
-    rows, buckets = numbers // per_row, numbers % per_row
+    rows = (numbers >= per_row).to(numbers.dtype) if IS_ONE_ROW else numbers // per_row
+    buckets = numbers - rows * per_row
     starts = _address(source, rows, buckets, size, ALIGNMENT)
     return (
         rows,
@@ -190,10 +193,10 @@ def unpack(
 ) -> None:
     """`sizes` is (rows, buckets in a row, codes in a bucket, values in a row). `store` gets every output once."""
     sizes = _as_indices(sizes, INDEX)
-    row_count, per_row, size, width = sizes
+    row_count, _, size, width = sizes
     pieces = tl.cdiv(size, COLS).to(tl.int32)
     first, first_col = (tl.program_id(0) // pieces).to(INDEX) * BUCKETS, (tl.program_id(0) % pieces).to(INDEX) * COLS
-    rows, buckets, starts, multiplier = _locate(source, sizes, first + tl.arange(0, BUCKETS), ALIGNMENT)
+    rows, buckets, starts, multiplier = _locate(source, sizes, first + tl.arange(0, BUCKETS), ALIGNMENT, IS_ONE_ROW)
     within = (first_col + tl.arange(0, COLS))[None, :]
     cols, mask = buckets[:, None] * size + within, (rows < row_count)[:, None] & (within < size)
     if IS_PADDED:
@@ -227,7 +230,7 @@ def _store(values: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor,
     tl.store(output[0] + (rows.to(tl.int64) * output[1] + cols), values, mask)
 
 
-@triton.jit(do_not_specialize=["rows", "size_units", "width_units"])
+@triton.jit(do_not_specialize=["rows", "width_units"])
 def _unpack(
     packed: tl.tensor,
     chunk_sums: tl.tensor,
@@ -245,7 +248,7 @@ def _unpack(
 ) -> None:
     """Without `out`, this is the launch that fills `chunk_sums`."""
     source = (packed, row_sizes, row_strides, byte_stride)
-    sizes = (rows, per_row, size_units.to(constants[0]) * SIZE_UNIT, width_units.to(constants[0]) * WIDTH_UNIT)
+    sizes = (rows, per_row, tl.cast(size_units, constants[0]) * SIZE_UNIT, width_units.to(constants[0]) * WIDTH_UNIT)
     if out is None:
         sum_pads(source, sizes, (chunk_sums, tl.cdiv(per_row, _CHUNK)), _store, constants[0], constants[4])
     else:
@@ -257,16 +260,20 @@ def _unpack(
 def prepare_unpack(packed: Tensor, format: Hfp8, buckets: Buckets, dtype: torch.dtype) -> Callable[..., Tensor]:
     device, shape, rows = packed.device, (*packed.shape[:-1], buckets.values), matrix_shape(packed.shape)[0]
     row_sizes, row_strides = row_layout(packed)
-    size_unit, width_unit = common_unit(buckets.size), common_unit(buckets.values)
+    # A short bucket's size is a constant of the model, and worth compiling in.
+    size_unit = buckets.size if buckets.size <= 1024 else common_unit(buckets.size)
+    width_unit = common_unit(buckets.values)
     alignment = common_unit(size_unit, packed.data_ptr(), *row_strides) if packed.stride(-1) == 1 else 1
-    tile = packed_plan.plan_unpack(buckets.size)
-    constants = (index_dtype(packed.numel()), *format[:2], buckets.is_padded, alignment, rows == 1, *tile)
+    tile = packed_plan.plan_unpack(buckets.size, rows == 1 or width_unit >= 4)
+    constants = (index_dtype(packed.numel()), *format[:2], buckets.is_padded, alignment, rows == 1, *tile[:2])
     arguments = (
         *(row_sizes, tuple(stride // alignment for stride in row_strides), packed.stride(-1)),
         *(rows, buckets.per_row, buckets.size // size_unit, buckets.values // width_unit),
         *(size_unit, width_unit, tuple(map(tl.constexpr, constants))),
     )
-    launch = Launch(_unpack, tile.programs(rows * buckets.per_row, buckets.size), arguments, device, num_warps=4)
+    launch = Launch(
+        _unpack, tile.programs(rows * buckets.per_row, buckets.size), arguments, device, num_warps=tile.warps
+    )
     chunks = rows * ceil_div(buckets.per_row, packed_plan.SCAN_CHUNK)
     sum_chunks = Launch(_unpack, ceil_div(chunks, packed_plan.SCAN_CHUNKS), arguments, device, num_warps=4)
 

@@ -109,8 +109,8 @@ def _leave_fused_paths(model: nn.Module) -> None:
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError(
-        "Transformers would load these FP8 weights without their scales. Save `model.state_dict()` instead, and load it "
-        "into a model that has been through fp8.convert."
+        "Transformers would load these FP8 weights without their scales. Save `model.state_dict()` instead, and "
+        "load it into a model that has been through fp8.convert."
     )
 
 

@@ -12,7 +12,7 @@ from .library import define, register_autograd
 
 def _raise_no_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, what: str) -> Tensor:
     raise RuntimeError(
-        f"{what} has no gradient. Detach it. To train a layer's weight, leave the layer out of fp8.convert with `filter`."
+        f"{what} has no gradient. Detach it. To train a weight, leave its layer out of fp8.convert with `filter`."
     )
 
 

@@ -76,8 +76,8 @@ def prepared_on_first_call(prepare: Function) -> Function:
 def define(schema: str, *, check: Function, prepare: Function, fake: Function) -> Any:
     """Register an operator for every device, and return it.
 
-    The three functions take all of the operator's arguments. `prepare` returns the function that computes the result, for
-    these and all like arguments, and so must keep none of the tensors.
+    The three functions take all of the operator's arguments. `prepare` returns the function that computes the result,
+    for these and all like arguments, and so must keep none of the tensors.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
