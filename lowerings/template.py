@@ -6,7 +6,7 @@ epilogue, and `prefetch` gets the addresses that the epilogue will load.
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -143,9 +143,9 @@ def emit(
         kernel = make_kernel(result)
         return kernel, kernel.render_source
 
-    nodes = list(inputs.values())
+    nodes, renderer = list(inputs.values()), cast(Any, make_renderer)
     return ir.TensorBox.create(
-        kind(ir.FixedLayout(nodes[0].get_device(), dtype, [*map(in_integers, size)]), nodes, make_renderer)
+        kind(ir.FixedLayout(nodes[0].get_device(), dtype, [*map(in_integers, size)]), nodes, renderer)
     )
 
 
