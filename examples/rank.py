@@ -25,7 +25,7 @@ class Ranker(nn.Module):
         table_lengths = fp8.reorder_batched_ad_lengths(lengths, batch_offsets, ads)
         offsets, table_offsets = (F.pad(x.cumsum(0), (1, 0)) for x in (lengths, table_lengths))
         ids = fp8.reorder_batched_ad_indices(offsets, ids, table_offsets, batch_offsets, ads)
-        lists = torch.searchsorted(table_offsets[1:], torch.arange(len(ids), device=ids.device), right=True)
+        lists = torch.searchsorted(table_offsets, torch.arange(len(ids), device=ids.device), right=True) - 1
         # Compiled, this unpacks only the rows that are looked up.
         vectors = fp8.unpack_rowwise(self.embeddings)[lists // ads * IDS + ids]
         pooled = vectors.new_zeros(TABLES * ads, WIDTH).index_add(0, lists, vectors)
