@@ -39,6 +39,10 @@ REORDERS = [
     (8192, 1, 20, 100, torch.int32, ""),
     (8, 300, 500, 20, torch.int32, "broadcast"),
     (2048, 40, 10, 8, torch.int64, ""),
+    (2048, 40, 10, 8, torch.int64, "broadcast"),
+    (4096, 100, 4, 5, torch.int64, ""),
+    (300, 70, 25, 30, torch.int32, ""),
+    (1000, 30, 40, 14, torch.int64, ""),
 ]
 
 

@@ -60,7 +60,8 @@ BATCHES = {
     "requests with no ads": ([0, 4, 0, 0, 2, 0], 2, [0, 5]),
     "fewer ads than requests": ([1, 0, 0, 1, 0], 4, [0, 1, 2]),
     "one long list": ([3] * 40, 5, [0, 1, 2] * 40 + [9000]),
-    "many segments": ([1, 2] * 60, 150, [0, 1, 3]),
+    "many segments": ([1, 2] * 30, 50, [0, 1, 3]),
+    "middling segments": ([9, 2, 14, 7], 5, [0, 30, 171]),
     "long segments": ([40, 9], 2, [300, 400]),
     "nothing": ([2, 1], 2, [0]),
 }

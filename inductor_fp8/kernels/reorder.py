@@ -14,13 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import FLOAT_DTYPES, INTEGER_DTYPES
-from ..layout import ceil_div, fold, power_of_two
+from ..layout import ceil_div, fold
 from ..reordering import Offsets, Reordering
 from .indexing import index_dtype, offset_of
 from .launch import Launch
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _WAY_BITS, _WAYS = tl.constexpr(5), tl.constexpr(32)
+_TILES = [(512, (16, 1024, 128)), (4096, (8, 1024, 256)), (math.inf, (1, 8192, 2048))]
 
 
 @triton.jit
@@ -160,11 +161,11 @@ def _reorder(
     first = ((numbers - segment) * RUN)[None, :, None]
     start, end = start[None, :, None], end[None, :, None]
     head, tail = tl.cdiv(start, VECTOR) * VECTOR, end // VECTOR * VECTOR
-    for step in tl.range(
-        tl.maximum(tl.min(head - first), 0) // COLS, tl.cdiv(tl.minimum(tl.max(tail - first), RUN), COLS)
-    ):
-        vectors = first + step * COLS + VECTOR * tl.arange(0, COLS // VECTOR)[:, None, None]
-        mask = (vectors >= head) & (vectors < tail)
+    # Each run starts at its own first cache line, so that short segments share steps wherever they lie in their runs.
+    line, stop = tl.maximum(first, head // (8 * VECTOR) * (8 * VECTOR)), tl.minimum(first + RUN, tail)
+    for step in tl.range(tl.cdiv(tl.max(stop - line), COLS)):
+        vectors = line + step * COLS + VECTOR * tl.arange(0, COLS // VECTOR)[:, None, None]
+        mask = (vectors >= head) & (vectors < stop)
         _copy((values, value_sizes, value_strides), out, segments, vectors, mask, IS_BROADCAST, VECTOR)
     ends = tl.where(tl.arange(0, 2)[:, None, None] == 0, head - VECTOR, tail)
     position = ends + tl.arange(0, VECTOR)[None, None, :]
@@ -179,12 +180,12 @@ def _widest_word(values: Tensor) -> int:
     return math.gcd(8, values.data_ptr(), values.shape[1] * values.itemsize, values.stride(0) * values.itemsize)
 
 
-def plan_runs(words: int, segments: int, word_bytes: int) -> tuple[int, int, int]:
+def plan_runs(words: int, segments: int, word_bytes: int, is_broadcast: bool) -> tuple[int, int, int]:
     """(runs for a program, words in a run, words of each run at a time)."""
-    # Long runs need fewer searches, but each segment wastes part of two.
-    run_bytes = min(max(power_of_two(max(1, words * word_bytes // segments // 2)), 128), 4096)
-    cols_bytes = min(run_bytes, 1024)
-    return 1024 // cols_bytes, run_bytes // word_bytes, cols_bytes // word_bytes
+    # A search takes as long as several steps of copying, so short segments share one among many runs.
+    mean_bytes = words * word_bytes // segments // (2 if is_broadcast else 1)  # a broadcast only writes DRAM
+    runs, run_bytes, cols_bytes = next(tile for limit, tile in _TILES if mean_bytes < limit)
+    return runs, run_bytes // word_bytes, cols_bytes // word_bytes
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[[Tensor, Offsets], Tensor]:
@@ -193,7 +194,7 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
     row_words, merged = math.prod(shape[1:]) * values.itemsize // word, word // values.itemsize
     sizes, strides = fold((len(values), row_words), (values.stride(0) // merged, values.stride(-1)))
     segments, words = plan.tables * plan.requests, plan.rows * row_words
-    runs, run, cols = plan_runs(words, segments, word)
+    runs, run, cols = plan_runs(words, segments, word, plan.is_broadcast)
     largest = max(
         words,
         segments * _WAYS.value,
