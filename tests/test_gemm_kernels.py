@@ -72,7 +72,7 @@ def test_hopper(force, tile, dtype, is_heavy):
         (300, 2000, 144),
         (1280, 3600, 1296),
         (640, 4096, 272),
-        (5000, 3001, 400),
+        (5500, 3001, 400),
     ]:
         arguments = operands(*size, "cuda")
         result = fp8.scaled_mm(*arguments, out_dtype=dtype)
@@ -91,13 +91,13 @@ def _count_visit(arguments, sizes, row, col, turn, bands_done, is_last, BANDS: t
 
 @triton.jit(do_not_specialize=["m", "n"])
 def _walk(visits, lasts, work, m, n, BANDS: tl.constexpr):
-    _, _, bands_done = for_each_tile(_count_visit, (visits, lasts), (m, n), BANDS, 128)
+    _, _, bands_done = for_each_tile(_count_visit, (visits, lasts), (m, n, m * 0 + 128), BANDS, 128)
     tl.store(work + tl.program_id(0), bands_done)
 
 
 @pytest.mark.parametrize("bands", [1, 2])
 def test_the_hopper_schedule_covers_each_band_once_and_evenly(kernel_device, bands):
-    for down, across in itertools.product((1, 2, 3, 5, 8, 19), (1, 2, 3, 7, 13)):
+    for down, across in [*itertools.product((1, 2, 3, 5, 8, 19), (1, 2, 3, 7, 13)), (37, 29)]:
         visits, lasts, work = (
             torch.zeros(size, dtype=torch.int32, device=kernel_device) for size in (down * across, 6, 6)
         )

@@ -18,11 +18,11 @@ import triton.language as tl
 
 
 @triton.jit
-def tile_position(tile: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tensor) -> tl.tuple:
-    """Walk down eight tiles before moving right, so that the tiles in flight share their operands in the L2."""
-    first = tile // (8 * tiles_across) * 8
-    height = tl.minimum(tiles_down - first, 8)
-    within = tile % (8 * tiles_across)
+def tile_position(tile: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tensor, group: tl.tensor) -> tl.tuple:
+    """Walk down `group` tiles before moving right, so that the tiles in flight share their operands in the L2."""
+    first = tile // (group * tiles_across) * group
+    height = tl.minimum(tiles_down - first, group)
+    within = tile % (group * tiles_across)
     return first + within % height, within // height
 
 

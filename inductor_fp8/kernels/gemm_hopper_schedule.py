@@ -12,9 +12,11 @@ from .gemm_common import tile_position
 
 @triton.jit
 def _whole_tile_origin(
-    tile: tl.tensor, down: tl.tensor, across: tl.tensor, BANDS: tl.constexpr, BLOCK_N: tl.constexpr
+    tile: tl.tensor, down: tl.tensor, across: tl.tensor, k: tl.tensor, BANDS: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    row, col = tile_position(tile, down, across)
+    # A large output with a short K waits for DRAM, which takes whole rows faster. The weights must then stay in the L2.
+    is_bound_by_stores = (k <= 2048) & (across * tl.cdiv(k, 128) <= 1024) & (down * across >= 512)
+    row, col = tile_position(tile, down, across, tl.where(is_bound_by_stores, 1, 8))
     return row * (128 * BANDS), col * BLOCK_N
 
 
@@ -42,7 +44,7 @@ def for_each_tile(
 
     row, col, turn, bands_done = me * 0, me * 0, me * 0, me * 0
     for tile in range(me, whole, programs):
-        row, col = _whole_tile_origin(tile, down, across, BANDS, BLOCK_N)
+        row, col = _whole_tile_origin(tile, down, across, sizes[2], BANDS, BLOCK_N)
         is_last = (tile + programs >= whole) & (first_single >= singles)
         turn = work(arguments, sizes, row, col, turn, bands_done, is_last, BANDS)
         row += 128 * (BANDS - 1)
@@ -50,7 +52,7 @@ def for_each_tile(
     if BANDS == 2:
         for single in range(first_single, singles, step):
             if single < 2 * split:
-                row, col = _whole_tile_origin(whole + single // 2, down, across, BANDS, BLOCK_N)
+                row, col = _whole_tile_origin(whole + single // 2, down, across, sizes[2], BANDS, BLOCK_N)
                 row += single % 2 * 128
             else:
                 row, col = me * 0 + down * 256, (single - 2 * split) * BLOCK_N

@@ -118,7 +118,9 @@ def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> P
     bits = (
         0 if gpu.has_fp8 else 5 if dtype == torch.float8_e5m2 else 4 for dtype in (problem.a_dtype, problem.b_dtype)
     )
-    return Portable(*tile, *bits)
+    block_m, block_n, block_k = tile
+    # Decoded operands pass through registers, which leaves too few for a wide tile.
+    return Portable(block_m, block_n if gpu.has_fp8 else min(block_n, 64), block_k, *bits)
 
 
 def _straddling(k: int) -> tuple[float, bool]:
@@ -145,7 +147,9 @@ def _hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
         step = bands_each * one_band
     else:  # a lone band has fewer stages here to hide the latency
         pairs = bands_each // 2 if problem.m > 128 else 0
-        step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * 1.2
+        # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
+        is_crowded = bands_each == 1 and 2 * bands > gpu.multiprocessors and problem.m > 512 and not sectors
+        step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * (0.97 if is_crowded else 1.2)
     return 2.9 + _with_dram(ceil_div(problem.k, 128) * step, problem)
 
 

@@ -51,7 +51,7 @@ def portable_gemm(
     tiles_down, tiles_across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     if tl.program_id(0) >= tiles_down * tiles_across:
         return
-    down, across = tile_position(tl.program_id(0), tiles_down, tiles_across)
+    down, across = tile_position(tl.program_id(0), tiles_down, tiles_across, 8)
     rows, cols = down * BLOCK_M + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in tl.range(0, K, BLOCK_K, num_stages=3):
