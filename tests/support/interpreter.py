@@ -56,6 +56,10 @@ def _patch_interpreter():
         scope.set_attr(language, "inline_asm_elementwise", _inline_asm)
 
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = patch_tensor_index, patch_inline_asm
+    # The interpreter's own gives a scalar comparison's result the dtype of its operands, which is no mask.
+    interpreter.InterpreterBuilder.create_splat = lambda self, block, x: interpreter.TensorHandle(
+        np.full(block.shape, x.data.flat[0]), x.dtype.scalar
+    )
     interpreter.InterpreterBuilder.create_fma = lambda self, a, b, c: interpreter.TensorHandle(
         (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
     )
