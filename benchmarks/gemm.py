@@ -27,7 +27,7 @@ EPILOGUES: dict[str, Function] = {
 
 
 def drawn_sizes(seed: int, count: int, fewest_rows: int, most_rows: int, k_step: int = 16) -> list[Size]:
-    """Log-uniform, with N and K multiples of 16 as `torch._scaled_mm` needs. The plan is not fitted to these."""
+    """Log-uniform, with N and K multiples of 16 as `torch._scaled_mm` needs."""
     generator = random.Random(seed)
 
     def draw(low: int, high: int) -> int:

@@ -23,8 +23,7 @@ _CHEAP = frozenset(
 )
 _STRAIGHT = frozenset(
     """
-    check_bounds erf exp exp2 floordiv indirect_indexing inline_asm_elementwise log log2 masked mod reciprocal rsqrt
-    sigmoid tanh truediv truncdiv
+    erf exp exp2 floordiv inline_asm_elementwise log log2 masked mod reciprocal rsqrt sigmoid tanh truediv truncdiv
     """.split()
 )
 _BRANCHING = frozenset(
@@ -68,9 +67,10 @@ def is_heavy(nodes: Iterable[Any]) -> bool:
     return operations["load"] > 1 or not operations.keys() <= _CHEAP or operations.total() > 8
 
 
-def _suits_hopper(gemm: Any, nodes: Iterable[Any]) -> bool:
+def _suits_hopper(gemm: Any, nodes: list[Any]) -> bool:
     operations = _operations(nodes)
-    if not operations.keys() <= KNOWN_OPERATIONS:
+    # A lookup asserts its bounds. With that call anywhere in a kernel, ptxas serialises the tensor cores and spills.
+    if not operations.keys() <= KNOWN_OPERATIONS or any(node._body.indirect_vars for node in nodes):
         return False
     # With one warp for each scheduler, a branching function takes about as long as 4096 of K. Where a tile's K loop
     # cannot hide that, a kernel of its own is faster, unless the result is so small that the launch costs more.

@@ -24,8 +24,8 @@ def test_an_epilogue_fuses(kernel_device, name, kernel, size):
     expected = COMMON[name](fp8.scaled_mm(*arguments).float(), other.float())
     torch.testing.assert_close(result, expected, rtol=2**-7, atol=1e-5, check_dtype=False)
     assert f"{kernel}_gemm(" in code
-    # Inductor may keep a change of layout for a kernel of its own.
-    assert code.count(".run(") == 1 or name == "heads"
+    # Inductor may keep a change of layout for a kernel of its own, and the Hopper kernel takes no lookup.
+    assert code.count(".run(") == 1 or name == "heads" or (name, kernel) == ("lookup", "hopper")
 
 
 def test_an_epilogue_sees_the_rounded_result(device):

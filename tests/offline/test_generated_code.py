@@ -26,13 +26,19 @@ def launches(code):
     return re.findall(r"(\w+)\.run\(", code)
 
 
-@pytest.mark.parametrize("name", [name for name in COMMON if name != "heads"])
+@pytest.mark.parametrize("name", [name for name in COMMON if name not in ("heads", "lookup")])
 def test_common_epilogues_fuse_into_the_hopper_kernel(name):
     code, _ = with_epilogue(COMMON[name])
     assert len(launches(code)) == 1 and "hopper_gemm(" in code
     assert code.count("= empty_strided_cuda(") <= (2 if name == "two outputs" else 1)
     machine_code = offline.machine_code(offline.compile_kernels(code)[0])
     assert machine_code.count("WARPGROUP.DEPBAR") <= machine_code.count("QGMMA") // 4
+
+
+@pytest.mark.parametrize("k", [128, 144, 256, 384])
+def test_a_short_static_k_does_not_spill(k):
+    code, _ = with_epilogue(COMMON["relu"], size=(4096, 8192, k))
+    assert "hopper_gemm(" in code and "STL" not in offline.machine_code(offline.compile_kernels(code)[0])
 
 
 def test_a_residual_is_prefetched():
@@ -78,6 +84,7 @@ def test_gluon_compiles_whatever_is_let_into_an_epilogue(group):
         lambda y, r: torch.bucketize(y, r[0]),
         lambda y, r: torch.special.i0(y),
         lambda y, r: y.sin(),  # slower inside than after, with so short a K
+        COMMON["lookup"],
     ],
 )
 def test_other_work_gets_its_own_kernel(function):
