@@ -1,4 +1,4 @@
-"""Loads the lowerings when Inductor is loaded, so that `import torch` never pays for them."""
+"""Loads the lowerings when Dynamo and Inductor are loaded, so that `import torch` never pays for them."""
 
 import importlib
 import importlib.util
@@ -52,6 +52,11 @@ def after_import(name: str, callback: Callable[[], None], consequence: str) -> N
 
 
 def install() -> None:
+    after_import(
+        "torch._dynamo",
+        lambda: importlib.import_module("inductor_fp8.lowerings").make_traceable(),
+        "Calls of FBGEMM and `F.scaled_mm` may break the graph.",
+    )
     after_import(
         "torch._inductor.compile_fx",
         lambda: importlib.import_module("inductor_fp8.lowerings").install(),

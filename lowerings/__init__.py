@@ -1,6 +1,14 @@
 """Everything that touches Inductor. Compile workers import parts of this package, so this module imports nothing."""
 
 
+def make_traceable() -> None:
+    """Let Dynamo trace the calls that we take over. It may do so before Inductor is imported."""
+    from . import compat, fbgemm
+
+    compat.make_scaled_mm_v2_traceable()
+    fbgemm.make_traceable()
+
+
 def install() -> None:
     """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
     from . import cache_key, decompositions, epilogue, fbgemm, gelu, gemm, lookup, takeover, unpack

@@ -1,10 +1,12 @@
 """The operators that Inductor compiles from their references, and so fuses with their neighbours."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import decomposition
+from torch._inductor import decomposition, lowering
+from torch._library.utils import get_layout_constraint_tag
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_fp8.device import Gpu, gpu_of
@@ -88,6 +90,15 @@ def _unpack_rowwise(packed: Tensor, forward: bool, out_dtype: torch.dtype) -> An
     return unpack.reference(packed, hfp8(forward), buckets_for_unpacking(packed.shape[-1], None), out_dtype)
 
 
+def register(operator: Any, decompose: Callable[..., Any]) -> None:
+    """Where `decompose` returns NotImplemented, the operator is lowered or, if it has no lowering, called."""
+    if operator not in lowering.lowerings:  # Inductor refuses to do this itself once there is a decomposition
+        layout = lowering.tag_to_layout_constraint(get_layout_constraint_tag(operator, with_default=True))
+        lowering.make_fallback(operator, layout_constraint=layout, warn=False)
+    decomposition.decompositions[operator] = decompose
+    decomposition.fast_random_decomps.cache_clear()
+
+
 def install() -> None:
     for operator, decompose in (
         (quantize.operator, _quantize),
@@ -97,5 +108,4 @@ def install() -> None:
         (bias_add.operator, bias_add.reference),
         (unpack.rowwise, _unpack_rowwise),
     ):
-        decomposition.decompositions[operator] = with_all_arguments(operator, decompose)
-    decomposition.fast_random_decomps.cache_clear()
+        register(operator, with_all_arguments(operator, decompose))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import decomposition
 from torch._library.simple_registry import singleton
 
 import inductor_fp8 as fp8
@@ -74,27 +73,38 @@ def _decompose(name: str, ours: Callable[..., Any], first: Tensor, *args: Any) -
     return ours(first, *args) if _is_wanted(name, first.device) else NotImplemented
 
 
-def _take_over(replacements: dict[str, Callable[..., Any]]) -> None:
-    for name, ours in replacements.items():
-        if not hasattr(torch.ops.fbgemm, name):
-            continue
-        operator = getattr(torch.ops.fbgemm, name).default
-        decomposition.decompositions[operator] = functools.partial(_decompose, name, ours)
-        has_fake = singleton.find(operator.name()).fake_impl.kernel or operator.has_kernel_for_dispatch_key(
-            torch.DispatchKey.Meta
-        )
-        if config.takeover and not has_fake:
-            # Not through torch.library, which only lets FBGEMM's own module register these.
-            singleton.find(operator.name()).fake_impl.register(ours, __file__, _library)
-    decomposition.fast_random_decomps.cache_clear()
+def _add_decomposition(name: str, operator: Any, ours: Callable[..., Any]) -> None:
+    from . import decompositions  # imports Inductor
+
+    decompositions.register(operator, functools.partial(_decompose, name, ours))
 
 
 _library = torch.library.Library("fbgemm", "IMPL")
 
 
-def install() -> None:
+def _add_fake(name: str, operator: Any, ours: Callable[..., Any]) -> None:
+    fakes = singleton.find(operator.name()).fake_impl
+    if config.takeover and not (fakes.kernel or operator.has_kernel_for_dispatch_key(torch.DispatchKey.Meta)):
+        # Not through torch.library, which only lets FBGEMM's own module register these.
+        fakes.register(ours, __file__, _library)
+
+
+def _for_each_operator(add: Callable[..., None]) -> None:
+    def add_all(replacements: dict[str, Callable[..., Any]]) -> None:
+        for name, ours in replacements.items():
+            if hasattr(torch.ops.fbgemm, name):
+                add(name, getattr(torch.ops.fbgemm, name).default, ours)
+
     for module, replacements in (
         ("fbgemm_gpu", _PACKED | _REORDER),
         ("fbgemm_gpu.experimental.gen_ai", {"f8f8bf16_rowwise": _gemm}),
     ):
-        after_import(module, functools.partial(_take_over, replacements), "Its operators are not taken over.")
+        after_import(module, functools.partial(add_all, replacements), "Its operators are not taken over.")
+
+
+def make_traceable() -> None:
+    _for_each_operator(_add_fake)
+
+
+def install() -> None:
+    _for_each_operator(_add_decomposition)

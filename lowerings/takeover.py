@@ -122,6 +122,5 @@ def _take_over(match: Match, *args: Any, **kwargs: Any) -> None:
 
 
 def install() -> None:
-    compat.make_scaled_mm_v2_traceable()
     for operator in (aten._scaled_mm.default, aten._scaled_mm_v2.default):
         register_graph_pattern(CallFunctionVarArgs(operator), _should_take_over, pass_dict=pass_patterns[0])(_take_over)

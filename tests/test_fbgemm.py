@@ -36,6 +36,14 @@ def test_reordering_is_taken_over_on_hopper_or_if_asked_for(device, monkeypatch,
         assert ("= torch.ops.fbgemm" not in code) == (everywhere or device == "cuda")
 
 
+def test_the_off_switch(device, monkeypatch):
+    monkeypatch.setattr(fp8.config, "takeover", False)
+    arguments = recorded.load("lengths_2_bcast", device)
+    expected = arguments.pop("out")
+    result, code = compile_and_run(lambda arguments: FBGEMM.reorder_batched_ad_lengths(**arguments), arguments)
+    assert torch.equal(result, expected) and "= torch.ops.fbgemm" in code
+
+
 @pytest.mark.parametrize("width", [-1, 101])
 def test_the_packed_formats_are_taken_over(device, width):
     def round_trips(x, y):

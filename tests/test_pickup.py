@@ -1,5 +1,6 @@
 """What installing does to a process. Each test starts a fresh one, away from the checkout."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -79,3 +80,23 @@ def test_settings_and_source_are_in_the_cache_key(python, tmp_path):
         assert not is_hit()
     """
     python(code, INDUCTOR_FP8_TAKEOVER="0", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+
+
+def test_the_first_full_graph_traces_scaled_mm(python):
+    code = """
+        import torch, torch.nn.functional as F
+        a, scale, recipe = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(()), F.ScalingType.TensorWise
+        product = torch.compile(lambda a: F.scaled_mm(a, a.T, scale, recipe, scale, recipe), fullgraph=True)
+        assert (product(a) == 16).all()
+    """
+    assert "does not recognise" not in python(code, INDUCTOR_FP8_TAKEOVER="everywhere").stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("fbgemm_gpu"), reason="FBGEMM is not installed")
+def test_the_first_full_graph_traces_fbgemm(python):
+    python("""
+        import torch, fbgemm_gpu
+        reorder = lambda *args: torch.ops.fbgemm.reorder_batched_ad_lengths(*args, 2)
+        lengths = torch.compile(reorder, fullgraph=True)(torch.arange(4), torch.arange(3, dtype=torch.int32))
+        assert lengths.tolist() == [0, 2, 1, 3]
+    """)

@@ -135,6 +135,15 @@ def test_other_gpus(capability):
     assert "torch.ops.inductor_fp8.scaled_mm.default(" in with_epilogue(COMMON["gelu"])[0]
 
 
+def test_a_gpu_without_fp8_calls_the_eager_operators(capability):
+    def layer(x, weight, scale):
+        return fp8.dequantize(*fp8.quantize(fp8.linear(x, weight, scale)))
+
+    capability((8, 0))
+    code, _ = offline.generate(layer, meta(64, 256), *operands(1, 128, 256, "meta")[1::2])
+    assert all(f"= torch.ops.inductor_fp8.{name}.default(" in code for name in ("linear", "quantize", "dequantize"))
+
+
 def stock_code(size, per_tensor=False, fast=False):
     def stock(a, b, scale_a, scale_b, bias):
         scales = (scale_a[0], scale_b[0]) if per_tensor else (scale_a, scale_b.T)
