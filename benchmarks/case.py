@@ -47,6 +47,27 @@ def compiled(function: Function, *, takeover: bool = True) -> Function:
     return run
 
 
+def exported(function: Function) -> Function:
+    """`torch.export`, for the arguments of the first call."""
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *args: Any) -> Any:
+            return function(*args)
+
+    programs: list[Function] = []
+
+    def run(*args: Any) -> Any:
+        if not programs:
+            programs.append(torch.export.export(Wrapper(), args).module(check_guards=False))
+        return programs[0](*args)
+
+    return run
+
+
+def every_interface(function: Function) -> dict[str, Function]:
+    return {"ours eager": function, "ours exported": exported(function), "ours compiled": compiled(function)}
+
+
 def has_peer(module: str) -> bool:
     logging.disable(logging.WARNING)  # FBGEMM warns at length about its version table
     try:

@@ -9,7 +9,7 @@ from torch import Tensor
 import inductor_fp8 as fp8
 from inductor_fp8.ops import dequantize, quantize
 
-from .case import Case, Function, compiled, has_peer
+from .case import Case, Function, compiled, every_interface, has_peer
 
 Pair = tuple[int, int]
 
@@ -29,7 +29,7 @@ def _floats(shape: Pair) -> tuple[Tensor]:
 
 
 def _candidates(ours: Function, plain: Function, **peers: Function) -> dict[str, Function]:
-    return {"ours eager": ours, "ours compiled": compiled(ours), "torch compiled": compiled(plain), **peers}
+    return {**every_interface(ours), "torch compiled": compiled(plain), **peers}
 
 
 def _quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import inductor_fp8 as fp8
 
-from .case import Case, Function, compiled, has_peer
+from .case import Case, Function, compiled, every_interface, has_peer
 
 Size = tuple[int, int, int]
 BF16 = torch.bfloat16
@@ -76,8 +76,7 @@ def _with_dynamic_rows(function: Function) -> Function:
 
 def _plain_candidates() -> dict[str, Function]:
     candidates = {
-        "ours eager": _ours,
-        "ours compiled": compiled(_ours),
+        **every_interface(_ours),
         "ours dynamic": _with_dynamic_rows(_ours),
         "bf16": lambda *inputs: F.linear(inputs[5], inputs[6], inputs[4]),
         "_scaled_mm": _stock,
@@ -156,4 +155,4 @@ def launch_cost() -> Iterator[Case]:
 
 def _host_candidates() -> dict[str, Function]:
     stock = compiled(_stock, takeover=False)
-    return {"ours eager": _ours, "ours compiled": compiled(_ours), "torch eager": _stock, "torch compiled": stock}
+    return {**every_interface(_ours), "torch eager": _stock, "torch compiled": stock}

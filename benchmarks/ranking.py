@@ -12,7 +12,7 @@ import inductor_fp8 as fp8
 from inductor_fp8.ops import pack, reorder, unpack
 from inductor_fp8.packed_format import buckets_for_packing, buckets_for_unpacking, hfp8
 
-from .case import Case, Function, compiled, has_peer
+from .case import Case, Function, compiled, every_interface, has_peer
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 Shape = tuple[int, ...]
@@ -43,6 +43,7 @@ REORDERS = [
     (4096, 100, 4, 5, torch.int64, ""),
     (300, 70, 25, 30, torch.int32, ""),
     (1000, 30, 40, 14, torch.int64, ""),
+    (48, 60, 100, 40, torch.int64, "in parts"),
 ]
 
 
@@ -51,7 +52,7 @@ def _name(x: Any) -> str:
 
 
 def _candidates(ours: Function, fbgemm: Function | None, device: str = "cuda") -> dict[str, Function]:
-    candidates = {"ours eager": ours, "ours compiled": compiled(ours)} if device == "cuda" else {"ours eager": ours}
+    candidates = every_interface(ours) if device == "cuda" else {"ours eager": ours}
     return candidates | ({"FBGEMM": fbgemm} if fbgemm and has_peer("fbgemm_gpu") else {})
 
 
@@ -97,7 +98,7 @@ def packed_cases(shape: Shape, row_dim: int | None, dtype: torch.dtype, **option
 def reorder_case(
     requests: int, tables: int, ads: int, mean: int, dtype: torch.dtype, kind: str, device: str = "cuda", **options: Any
 ) -> Case:
-    is_broadcast = kind == "broadcast"
+    is_broadcast, is_in_parts = kind == "broadcast", kind == "in parts"
     lengths = torch.randint(0, 2 * mean, (requests, tables, 1 if is_broadcast else ads), generator=torch.manual_seed(0))
     if kind == "one long table":
         lengths[:, 1:] //= 4
@@ -105,19 +106,26 @@ def reorder_case(
     reordered = lengths.expand(-1, -1, ads).transpose(0, 1)
     source, target = (F.pad(x.flatten().cumsum(0), (1, 0)).int() for x in (lengths, reordered))
     count, total, batch = int(source[-1]), int(target[-1]), torch.arange(requests + 1).int() * ads
-    rest = requests * ads, is_broadcast, total if is_broadcast else -1
+    rest = requests * ads, is_broadcast, total if is_broadcast or is_in_parts else -1
 
     def inputs() -> tuple[Any, ...]:
         values = torch.randint(1, 99, (count,), device=device).to(dtype)
-        return source.to(device), values, target.to(device), batch.to(device), *rest
+        parts = [part.clone() for part in values.split(lengths.sum((1, 2)).tolist())] if is_in_parts else values
+        return source.to(device), parts, target.to(device), batch.to(device), *rest
 
     def candidates() -> dict[str, Function]:
         return _candidates(
-            fp8.reorder_batched_ad_indices, lambda *args: torch.ops.fbgemm.reorder_batched_ad_indices(*args), device
+            fp8.cat_reorder_batched_ad_indices if is_in_parts else fp8.reorder_batched_ad_indices, theirs, device
         )
 
+    def joined(source: Tensor, values: Any, *rest: Any) -> tuple[Any, ...]:
+        return source, torch.cat(values) if is_in_parts else values, *rest
+
+    def theirs(*args: Any) -> Tensor:  # FBGEMM's cat_reorder has no CUDA kernel
+        return torch.ops.fbgemm.reorder_batched_ad_indices(*joined(*args))
+
     def expected(*args: Any) -> Tensor:
-        return reorder.reference(*reorder.parse_indices(*args))
+        return reorder.reference(*reorder.parse_indices(*joined(*args)))
 
     name = f"reorder {requests} requests, {tables} tables, {ads} ads, {mean} {_name(dtype)} {kind}".strip()
     return Case(name, inputs, candidates, expected, 0, (count + total) * dtype.itemsize, **options)

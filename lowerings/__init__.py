@@ -11,7 +11,7 @@ def make_traceable() -> None:
 
 def install() -> None:
     """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
-    from . import cache_key, decompositions, epilogue, fbgemm, gelu, gemm, lookup, takeover, unpack
+    from . import cache_key, decompositions, epilogue, fbgemm, gelu, gemm, lookup, reductions, takeover, unpack
 
-    for extension in (cache_key, epilogue, gemm, unpack, decompositions, lookup, gelu, takeover, fbgemm):
+    for extension in (cache_key, epilogue, gemm, unpack, decompositions, reductions, lookup, gelu, takeover, fbgemm):
         extension.install()

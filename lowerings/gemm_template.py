@@ -72,19 +72,8 @@ class _HopperKernel(_GemmKernel):
     def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], variants: Variants, gpu: Gpu) -> None:
         super().__init__(result, inputs, variants, gpu)
         self.imports += "\nfrom inductor_fp8.lowerings.gluon_bridge import describe_on_device, gluon"
-        has_heavy_epilogue = is_heavy(self.epilogue)
-        # A K loop that is seen to turn once is flattened, and then ptxas spills unless the tile is one band.
-        k = inputs["A"].get_size()[1]
-        is_flattened = k.is_number and 128 < k <= 256
-        self._variants = [
-            (
-                most,
-                gemm_plan.hopper_config(
-                    1 if is_flattened else config[0], config[1], result.get_dtype(), has_heavy_epilogue
-                ),
-            )
-            for most, config in variants
-        ]
+        storing = result.get_dtype(), is_heavy(self.epilogue)
+        self._variants = [(most, gemm_plan.hopper_config(config[0], config[1], *storing)) for most, config in variants]
         # Descriptors from the host save 1.5 to 3 us, but only the Python wrapper's own call can build them, and only
         # for an operand that has rows.
         self._has_host_descriptors = not (

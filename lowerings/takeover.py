@@ -11,10 +11,10 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from inductor_fp8 import config
-from inductor_fp8.device import gpu_of
+from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.formats import FLOAT_DTYPES, FP8_DTYPES
-from inductor_fp8.kernels.gemm_plan import FEW_ROWS
-from inductor_fp8.layout import ceil_div, is_single
+from inductor_fp8.kernels.gemm_plan import FEW_ROWS, is_one_crowded_wave
+from inductor_fp8.layout import is_single
 from inductor_fp8.ops import scaled_mm
 
 from . import compat
@@ -33,12 +33,11 @@ class _Call(NamedTuple):
     fast_accumulation: bool
 
 
-def is_faster(m: int, n: int, k: int, per_tensor: bool, fast_accumulation: bool) -> bool:
+def is_faster(m: int, n: int, k: int, per_tensor: bool, fast_accumulation: bool, gpu: Gpu) -> bool:
     """Whether we beat torch at this size on an H100. `docs/performance.md` has the timings."""
     has_whole_lines = k % 128 == 0  # otherwise loads straddle cache lines, which torch's multicast suffers less from
     if not per_tensor and not fast_accumulation:
-        # A single long wave over most of the GPU is bound by the L2, which multicast relieves.
-        is_crowded = k > 2048 and 66 < ceil_div(m, 128) * ceil_div(n, 128) <= 132
+        is_crowded = k > 2048 and is_one_crowded_wave(m, n, gpu)  # which multicast relieves too
         return m <= FEW_ROWS or ((has_whole_lines or m >= 2048) and not is_crowded)
     # Per-tensor scales go to cuBLASLt, which has more tile shapes than we do.
     if m <= (32 if per_tensor else FEW_ROWS):
@@ -104,7 +103,7 @@ def _should_take_over(match: Match) -> bool:
     return (
         gpu.is_hopper
         and not free_unbacked_symbols((a, b))
-        and is_faster(_rows_to_expect(m), compat.hint_of(n), compat.hint_of(k), per_tensor, call.fast_accumulation)
+        and is_faster(_rows_to_expect(m), *map(compat.hint_of, (n, k)), per_tensor, call.fast_accumulation, gpu)
         and tuned_kernels_work(a.device)
     )
 

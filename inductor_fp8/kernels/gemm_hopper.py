@@ -147,7 +147,8 @@ def _multiply_tile(
     mbarrier.arrive(consumed.index(turn >> 1))
     turn = _next_turn(turn, STAGES)
 
-    for _ in range(128, sizes[2], 128):
+    # The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and then ptxas spills.
+    for _ in range(128, sizes[2] + gl.program_id(1), 128):
         mbarrier.wait(loaded.index(turn >> 1), turn & 1)
         partial = warpgroup_mma_wait(0, (_start_product(ring, turn, 0, MULTIPLIER, partial),))
         if BANDS == 2:

@@ -134,6 +134,11 @@ def _with_dram(cost: float, problem: Problem) -> float:
     return (cost**4 + reading**4) ** 0.25
 
 
+def is_one_crowded_wave(m: int, n: int, gpu: Gpu) -> bool:
+    """Whether tiles of 128 x 128 all run at once, over most of the GPU. The L2 is then what is short."""
+    return gpu.multiprocessors // 2 < ceil_div(m, 128) * ceil_div(n, 128) <= gpu.multiprocessors
+
+
 def _hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     bands = config.programs(problem.m, problem.n)
     bands_each = ceil_div(bands, gpu.multiprocessors)
@@ -148,7 +153,7 @@ def _hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     else:  # a lone band has fewer stages here to hide the latency
         pairs = bands_each // 2 if problem.m > 128 else 0
         # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
-        is_crowded = bands_each == 1 and 2 * bands > gpu.multiprocessors and problem.m > 512 and not sectors
+        is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
         step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * (0.97 if is_crowded else 1.2)
     return 2.9 + _with_dram(ceil_div(problem.k, 128) * step, problem)
 

@@ -1,6 +1,7 @@
 """The eager quantize and dequantize kernels. Compiled graphs use the references instead, which fuse."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +16,7 @@ from ..layout import (
     block_amax,
     block_counts,
     ceil_div,
+    common_unit,
     is_single,
     matrix_shape,
     row_layout,
@@ -40,12 +42,13 @@ def _quantize_blocks(
     q: tl.tensor,
     scale: tl.tensor,
     M: tl.tensor,
-    K: tl.tensor,
+    k_units: tl.tensor,
     row_sizes: tl.tuple,
     row_strides: tl.tuple,
     k_stride: tl.tensor,
+    UNIT: tl.constexpr,
     block_rows: tl.tensor,
-    block_cols: tl.tensor,
+    block_col_units: tl.tensor,
     across: tl.tensor,
     count: tl.tensor,
     cap: tl.tensor,
@@ -54,13 +57,16 @@ def _quantize_blocks(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    K, block_cols = k_units * UNIT, block_col_units * UNIT
     # In the type of `count`: a 64-bit division is slow, and is only needed past 2^31 blocks.
     blocks = tl.program_id(0).to(count.dtype) * BLOCKS + tl.arange(0, BLOCKS)
     inner_rows, inner_cols = tl.arange(0, ROWS)[None, :, None], tl.arange(0, COLS)[None, None, :]
     rows = (blocks // across).to(tl.int64)[:, None, None] * block_rows + inner_rows
     cols = (blocks % across).to(tl.int64)[:, None, None] * block_cols + inner_cols
     mask = (inner_rows < block_rows) & (rows < M) & (inner_cols < block_cols) & (cols < K)
-    values = tl.load(x + offset_of(rows, row_sizes, row_strides) + cols * k_stride, mask, other=0.0).to(tl.float32)
+    values = tl.load(x + offset_of(rows, row_sizes, row_strides) * UNIT + cols * k_stride, mask, other=0.0).to(
+        tl.float32
+    )
     # Compared as integers, NaN is the largest magnitude and so survives the maximum.
     amax = tl.max(tl.max(tl.abs(values).to(tl.int32, bitcast=True), 2), 1).to(tl.float32, bitcast=True)
     scales = _scale_from_amax(amax, cap, LARGEST)
@@ -88,10 +94,11 @@ def _apply_scales(
     scale: tl.tensor,
     target: tl.tensor,
     M: tl.tensor,
-    K: tl.tensor,
+    k_units: tl.tensor,
     row_sizes: tl.tuple,
     row_strides: tl.tuple,
     k_stride: tl.tensor,
+    UNIT: tl.constexpr,
     scale_row_sizes: tl.tuple,
     scale_row_strides: tl.tuple,
     scale_col_stride: tl.tensor,
@@ -102,6 +109,7 @@ def _apply_scales(
     RUN: tl.constexpr,
 ) -> None:
     """Divide by the scales if `target` is FP8, and multiply by them if `source` is."""
+    K = k_units * UNIT
     across = tl.cdiv(K, RUNS * RUN)
     rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     starts = ((tl.program_id(0) % across).to(tl.int64) * RUNS + tl.arange(0, RUNS)[None, :, None]) * RUN
@@ -110,10 +118,17 @@ def _apply_scales(
     offsets += _block_index(starts, BLOCK_COLS) * scale_col_stride
     scales = tl.load(scale + offsets, (rows < M) & (starts < K), other=1.0)
     mask = (rows < M) & (cols < K)
-    values = tl.load(source + offset_of(rows, row_sizes, row_strides) + cols * k_stride, mask).to(tl.float32)
+    values = tl.load(source + offset_of(rows, row_sizes, row_strides) * UNIT + cols * k_stride, mask).to(tl.float32)
     DTYPE: tl.constexpr = target.dtype.element_ty
     values = cast_to_fp8(divide_exactly(values, scales), DTYPE) if DTYPE.is_fp8() else values * scales
     tl.store(target + rows * K + cols, values, mask)
+
+
+def _matrix_arguments(x: Tensor, *other_sizes: int) -> tuple[Any, ...]:
+    """M, K and the strides of `x`, and then the unit that K, the row strides and `other_sizes` are to be given in."""
+    (m, k), (row_sizes, row_strides) = matrix_shape(x.shape), row_layout(x)
+    unit = common_unit(k, *row_strides, *other_sizes)
+    return m, k // unit, row_sizes, tuple(stride // unit for stride in row_strides), x.stride(-1), unit
 
 
 def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -123,7 +138,7 @@ def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: tor
     scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))
     config = plan_elementwise(k, block)
     programs = ceil_div(m, config.rows) * ceil_div(k, config.runs * config.run)
-    arguments = (m, k, *row_layout(source), source.stride(-1), *scale_layout, *block, *config)
+    arguments = (*_matrix_arguments(source), *scale_layout, *block, *config)
     launch = Launch(_apply_scales, programs, arguments, device, num_warps=4)
 
     def apply(source: Tensor, scale: Tensor, *_: object) -> Tensor:
@@ -145,7 +160,9 @@ def prepare_quantize(
     scales, (down, across) = scale_shape(shape, block), block_counts(shape, block)
     recipe = (down * across, amax_cap or torch.inf, largest(dtype))
     if config := plan_one_pass(m, k, block):
-        arguments = (m, k, *row_layout(x), x.stride(-1), *block_extent(m, k, block), across, *recipe, *config)
+        rows, cols = block_extent(m, k, block)
+        *matrix, unit = _matrix_arguments(x, cols)
+        arguments = (*matrix, unit, rows, cols // unit, across, *recipe, *config)
         launch = Launch(
             _quantize_blocks, ceil_div(down * across, config.blocks), arguments, device, num_warps=config.warps
         )

@@ -20,8 +20,7 @@ from .indexing import index_dtype, offset_of
 from .launch import Launch
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
-_WAY_BITS, _WAYS = tl.constexpr(5), tl.constexpr(32)
-_TILES = [(512, (16, 1024, 128)), (4096, (8, 1024, 256)), (math.inf, (1, 8192, 2048))]
+_WAY_BITS, _WAYS = tl.constexpr(5), tl.constexpr(32)  # a warp's lanes
 
 
 @triton.jit
@@ -44,6 +43,26 @@ def _start_of(batch: tl.tensor, target: tl.tensor, layout: tl.tuple, segment: tl
 
 
 @triton.jit
+def _position_of(
+    number: tl.tensor, segments: tl.tensor, starts: tl.tensor, words: tl.tensor, RUN: tl.constexpr
+) -> tl.tensor:
+    """Where `number` starts in the output, given that it belongs to one of `segments`."""
+    is_reached = starts // RUN + segments <= number
+    run = number - tl.max(tl.where(is_reached, segments, 0), 0)
+    return tl.maximum(tl.max(tl.where(is_reached, starts, 0), 0), tl.minimum(run, tl.cdiv(words, RUN)) * RUN)
+
+
+@triton.jit
+def _reduce_lanes(lanes: tl.tensor, period: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """`lanes % period`, for unsigned lanes under VECTOR, with no division: a subtraction too many wraps around."""
+    period = tl.minimum(period, VECTOR)
+    for bit in tl.static_range(3, -1, -1):
+        if 1 << bit < VECTOR:
+            lanes = tl.minimum(lanes, lanes - (period << bit))
+    return lanes
+
+
+@triton.jit
 def _copy(
     source: tl.tuple,
     out: tl.tensor,
@@ -53,18 +72,16 @@ def _copy(
     IS_BROADCAST: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Fill the output's `vectors`, which are [vectors, runs, 1]: Triton deals threads out along dim 0 first.
-
-    Words that the source lacks are zeros.
-    """
-    start, begin, length = segments
-    lanes, within = tl.arange(0, VECTOR)[None, None, :], vectors - start
+    """Fill the output's `vectors`, which are [vectors, 1]. Words that the source lacks are zeros."""
+    start, begin, length = segments[0][:, None], segments[1][:, None], segments[2][:, None]
+    lanes, within = tl.arange(0, VECTOR)[None, :], vectors - start
     if IS_BROADCAST:
+        UNSIGNED: tl.constexpr = tl.uint32 if within.dtype == tl.int32 else tl.uint64
+        period = tl.maximum(length, 1).to(UNSIGNED)
         # One division for each vector. It may start up to VECTOR words before its segment.
-        period = tl.maximum(length, 1)
-        phase = within % period
-        word = tl.where(phase < 0, phase + period, phase) + lanes % period
-        word, exists = tl.where(word >= period, word - period, word), length > 0
+        phase = (within.to(UNSIGNED) + tl.where(within < 0, period * tl.where(period < VECTOR, VECTOR, 1), 0)) % period
+        word = phase + _reduce_lanes(lanes.to(UNSIGNED), period, VECTOR)
+        word, exists = tl.minimum(word, word - period).to(within.dtype), length > 0
     else:
         word, exists = within + lanes, lanes < length - within
     if IS_BROADCAST or len(source[1]) > 0:
@@ -89,6 +106,7 @@ def _copy(
 )
 def _reorder(
     values: tl.tensor,
+    parts: tl.tensor,
     batch: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
@@ -111,7 +129,6 @@ def _reorder(
     IS_BROADCAST: tl.constexpr,
     WORD: tl.constexpr,
     INDEX: tl.constexpr,
-    RUNS: tl.constexpr,
     RUN: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
@@ -120,28 +137,23 @@ def _reorder(
         (source_size, source_stride),
         (target_size, target_stride),
     )
-    numbers = tl.program_id(0).to(INDEX) * RUNS + tl.arange(0, RUNS)
+    NUMBERS: tl.constexpr = _WAYS - 1
+    number = tl.program_id(0).to(INDEX) * NUMBERS
     # Segment `tables * requests` is the rest of the output, which gets zeros.
     last = tables.to(INDEX) * requests
     layout = (batch_layout, target_layout, requests, table_stride, rows, row_words)
 
-    # Each step of a search waits for two loads, so it is wide and not binary: first for the program's first number,
-    # and then among the RUNS segments after that one, which are all that its other numbers can belong to.
+    # Each step of a search waits for two loads, so it is wide and not binary.
     base = last * 0
     for step in range(steps):
         later = base + ((tl.arange(0, _WAYS).to(INDEX) + 1) << _WAY_BITS * (steps - 1 - step))
-        is_reached = (later <= last) & (
-            _start_of(batch, target, layout, later) // RUN + later <= tl.program_id(0).to(INDEX) * RUNS
-        )
+        is_reached = (later <= last) & (_start_of(batch, target, layout, later) // RUN + later <= number)
         base = tl.max(tl.where(is_reached, later, base), 0)
-    later = base + 1 + tl.arange(0, RUNS)
-    is_reached = (later <= last)[None, :] & (
-        (_start_of(batch, target, layout, later) // RUN + later)[None, :] <= numbers[:, None]
-    )
-    segment = tl.max(tl.where(is_reached, later[None, :], base), 1)
 
-    start = tl.where(segment == 0, 0, _start_of(batch, target, layout, segment))
-    end = tl.where(segment == last, rows.to(INDEX) * row_words, _start_of(batch, target, layout, segment + 1))
+    # Each lane looks up one of the segments from there on, which are all that this program's numbers can belong to.
+    segment, words = base + tl.arange(0, _WAYS), rows.to(INDEX) * row_words
+    start = tl.where(segment > last, words, tl.where(segment == 0, 0, _start_of(batch, target, layout, segment)))
+    end = tl.where(segment >= last, words, _start_of(batch, target, layout, segment + 1))
     table, request = segment // requests, segment % requests
     first_ad = _look_up(batch, batch_layout, request, table_stride).to(INDEX)
     next_ad = _look_up(batch, batch_layout, request + 1, table_stride).to(INDEX)
@@ -151,26 +163,35 @@ def _reorder(
         slots = next_ad - first_ad
         slot = tables * first_ad + table * slots
     begin = _look_up(source, source_layout, slot, source_rows).to(INDEX) * row_words
-    length = _look_up(source, source_layout, slot + slots, source_rows).to(INDEX) * row_words - begin
-    length = tl.where(segment == last, 0, tl.maximum(length, 0))
+    finish = _look_up(source, source_layout, slot + slots, source_rows).to(INDEX) * row_words
+    if parts is not None:
+        begin = tl.maximum(begin, tl.load(parts + 2 * request).to(INDEX))
+        finish = tl.minimum(finish, tl.load(parts + 2 * request + 2).to(INDEX))
+    length = tl.where(segment >= last, 0, tl.maximum(finish - begin, 0))
+    if parts is not None:
+        begin += tl.load(parts + 2 * request + 1)
 
+    # Those numbers cover one stretch of the output.
+    low = _position_of(number, segment, start, words, RUN)
+    high = tl.minimum(_position_of(number + NUMBERS, segment, start, words, RUN), low + NUMBERS * RUN)
     values, out = values.to(tl.pointer_type(WORD)), out.to(tl.pointer_type(WORD))
-    segments = (start[None, :, None], begin[None, :, None], length[None, :, None])
     # The source may start anywhere, but the output is stored in whole vectors, and only a segment's ends word by word.
     VECTOR: tl.constexpr = 128 // WORD.primitive_bitwidth
-    first = ((numbers - segment) * RUN)[None, :, None]
-    start, end = start[None, :, None], end[None, :, None]
-    head, tail = tl.cdiv(start, VECTOR) * VECTOR, end // VECTOR * VECTOR
-    # Each run starts at its own first cache line, so that short segments share steps wherever they lie in their runs.
-    line, stop = tl.maximum(first, head // (8 * VECTOR) * (8 * VECTOR)), tl.minimum(first + RUN, tail)
-    for step in tl.range(tl.cdiv(tl.max(stop - line), COLS)):
-        vectors = line + step * COLS + VECTOR * tl.arange(0, COLS // VECTOR)[:, None, None]
-        mask = (vectors >= head) & (vectors < stop)
-        _copy((values, value_sizes, value_strides), out, segments, vectors, mask, IS_BROADCAST, VECTOR)
-    ends = tl.where(tl.arange(0, 2)[:, None, None] == 0, head - VECTOR, tail)
-    position = ends + tl.arange(0, VECTOR)[None, None, :]
-    mask = (ends >= first) & (ends < first + RUN) & (position >= start) & (position < end)
-    _copy((values, value_sizes, value_strides), out, segments, ends, mask, IS_BROADCAST, VECTOR)
+    for line in range(low // (8 * VECTOR), tl.cdiv(high, 8 * VECTOR), COLS // (8 * VECTOR)):
+        vectors = (8 * line + tl.arange(0, COLS // VECTOR)) * VECTOR
+        lane = tl.zeros(vectors.shape, tl.int32)
+        for bit in tl.static_range(_WAY_BITS - 1, -1, -1):
+            lane += tl.where(tl.gather(start, lane + (1 << bit), 0) <= vectors, 1 << bit, 0)
+        found = (tl.gather(start, lane, 0), tl.gather(begin, lane, 0), tl.gather(length, lane, 0))
+        stop = tl.minimum(tl.gather(end, lane, 0), high)
+        mask = (vectors >= tl.maximum(found[0], low)) & (vectors + VECTOR <= stop)
+        _copy((values, value_sizes, value_strides), out, found, vectors[:, None], mask[:, None], IS_BROADCAST, VECTOR)
+    for side in tl.static_range(2):
+        ends = ((end if side else start) // VECTOR * VECTOR)[:, None]
+        position = ends + tl.arange(0, VECTOR)[None, :]
+        mask = (position >= tl.maximum(start, low)[:, None]) & (position < tl.minimum(end, high)[:, None])
+        mask &= ((end if side else start) % VECTOR != 0)[:, None]
+        _copy((values, value_sizes, value_strides), out, (start, begin, length), ends, mask, IS_BROADCAST, VECTOR)
 
 
 def _widest_word(values: Tensor) -> int:
@@ -180,21 +201,19 @@ def _widest_word(values: Tensor) -> int:
     return math.gcd(8, values.data_ptr(), values.shape[1] * values.itemsize, values.stride(0) * values.itemsize)
 
 
-def plan_runs(words: int, segments: int, word_bytes: int, is_broadcast: bool) -> tuple[int, int, int]:
-    """(runs for a program, words in a run, words of each run at a time)."""
-    # A search takes as long as several steps of copying, so short segments share one among many runs.
-    mean_bytes = words * word_bytes // segments // (2 if is_broadcast else 1)  # a broadcast only writes DRAM
-    runs, run_bytes, cols_bytes = next(tile for limit, tile in _TILES if mean_bytes < limit)
-    return runs, run_bytes // word_bytes, cols_bytes // word_bytes
+def plan_runs(words: int, segments: int, word_bytes: int, is_broadcast: bool) -> tuple[int, int]:
+    """(words in a run, words copied at a time)."""
+    return 512 // word_bytes, 2048 // word_bytes
 
 
-def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[[Tensor, Offsets], Tensor]:
-    device, dtype, shape = values.device, values.dtype, (plan.rows, *values.shape[1:])
+def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[..., Tensor]:
+    """The function takes `values` and `offsets`, and then a `parts.locate_parts` table if they lie in pieces."""
+    device, dtype, shape = offsets.batch.device, values.dtype, (plan.rows, *values.shape[1:])
     word = _widest_word(values)
     row_words, merged = math.prod(shape[1:]) * values.itemsize // word, word // values.itemsize
     sizes, strides = fold((len(values), row_words), (values.stride(0) // merged, values.stride(-1)))
     segments, words = plan.tables * plan.requests, plan.rows * row_words
-    runs, run, cols = plan_runs(words, segments, word, plan.is_broadcast)
+    run, cols = plan_runs(words, segments, word, plan.is_broadcast)
     largest = max(
         words,
         segments * _WAYS.value,
@@ -205,17 +224,17 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
         *(size for table in offsets for size in ((1, 1) if table is None else (len(table), table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, len(values), plan.rows),
         *(ceil_div(segments.bit_length(), _WAY_BITS.value), plan.is_broadcast, _WORDS[word], index_dtype(2 * largest)),
-        *(runs, run, cols),
+        *(run, cols),
     )
     # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
-    launch = Launch(_reorder, ceil_div(words // run + segments + 1, runs), arguments, device, num_warps=1)
+    launch = Launch(_reorder, ceil_div(words // run + segments + 1, _WAYS.value - 1), arguments, device, num_warps=1)
 
     bits, is_exotic = INTEGER_DTYPES[values.itemsize], dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES.values())
 
-    def reorder(values: Tensor, offsets: Offsets) -> Tensor:
+    def reorder(values: Tensor, offsets: Offsets, parts: Tensor | None = None) -> Tensor:
         out = torch.empty(shape, dtype=dtype, device=device)
         # Triton knows fewer dtypes than torch, and fewer still on older GPUs.
-        launch(values.view(bits) if is_exotic else values, *offsets, out.view(bits) if is_exotic else out)
+        launch(values.view(bits) if is_exotic else values, parts, *offsets, out.view(bits) if is_exotic else out)
         return out
 
     return reorder

@@ -129,23 +129,28 @@ def _parse_values(
 parse_indices = functools.partial(_parse_values, "cat_ad_indices", 1)
 
 
+def _has_kernel(values: Tensor, plan: Reordering) -> bool:
+    return gpu_of(values.device) is not None and 0 not in (plan.tables, plan.requests, plan.rows, values.numel())
+
+
+def _fake(parse: Callable[..., Parsed], *args: Any) -> Tensor:
+    values, _, plan = parse(*args)
+    return values.new_empty((plan.rows, *values.shape[1:]))
+
+
 def _define(schema: str, parse: Callable[..., Parsed], pick: Callable[..., tuple[Tensor, Offsets]]) -> Any:
     """`parse` checks and interprets the arguments. `pick` only finds the tensors among them, on every call."""
 
     def prepare(*args: Any) -> Function:
         values, offsets, plan = parse(*args)
-        if gpu_of(values.device) is None or 0 in (plan.tables, plan.requests, plan.rows, values.numel()):
+        if not _has_kernel(values, plan):
             return lambda *args: reference(*pick(*args), plan)
         from ..kernels.reorder import prepare_reorder
 
         reorder = prepare_reorder(values, offsets, plan)
         return lambda *args: reorder(*pick(*args))
 
-    def fake(*args: Any) -> Tensor:
-        values, _, plan = parse(*args)
-        return values.new_empty((plan.rows, *values.shape[1:]))
-
-    operator = define(schema, check=lambda *args: None, prepare=prepare, fake=fake)
+    operator = define(schema, check=lambda *args: None, prepare=prepare, fake=functools.partial(_fake, parse))
     differentiate(operator)
     return operator
 
@@ -175,6 +180,34 @@ sequence_embeddings = _define(
 )
 
 
+def _parse_parts(source: Tensor, parts: list[Tensor], *rest: Any) -> Parsed:
+    joined = parts[0].new_empty(()).expand(sum(part.shape[0] for part in parts))  # only its size is read
+    return parse_indices(source, joined, *rest)
+
+
+def _prepare_parts(*args: Any) -> Function:
+    values, offsets, plan = _parse_parts(*args)
+    if not _has_kernel(values, plan) or not all(part.is_contiguous() for part in args[1]):
+        return lambda source, parts, *rest: indices(source, torch.cat(parts), *rest)
+    from ..kernels.parts import locate_parts
+    from ..kernels.reorder import prepare_reorder
+
+    reorder = prepare_reorder(torch.empty_like(values, device="meta"), offsets, plan)
+    first = next(index for index, part in enumerate(args[1]) if len(part))
+    return lambda source, parts, target, batch, *_: reorder(
+        parts[first], Offsets(batch, source, target), locate_parts(parts, parts[first])
+    )
+
+
+_indices_in_parts = define(
+    "_reorder_parts(Tensor source, Tensor[] parts, Tensor target, Tensor batch_offsets, SymInt ads, bool is_broadcast,"
+    " SymInt rows, SymInt max_batch_size) -> Tensor",
+    check=lambda *args: None,
+    prepare=_prepare_parts,
+    fake=functools.partial(_fake, _parse_parts),
+)
+
+
 def _cat_and_reorder(
     source: Tensor,
     parts: list[Tensor],
@@ -186,15 +219,18 @@ def _cat_and_reorder(
     pinned_memory: bool = False,
     max_batch_size: int = 0,
 ) -> Tensor:
-    if len(parts) != batch_offsets.numel() - 1 or len({(x.dtype, x.device, x.dim()) for x in parts}) != 1:
+    kinds = {(x.dtype, x.device, x.dim()) for x in parts}
+    if len(parts) != batch_offsets.numel() - 1 or len(kinds) != 1 or parts[0].dim() != 1:
         raise ValueError(
             f"`cat_ad_indices` must be one tensor for each of the {batch_offsets.numel() - 1} requests, at least one, "
-            "all of one dtype and on one device."
+            "all of one dim and one dtype, and on one device."
         )
-    values = torch.cat(parts)
-    if not is_broadcast and rows != values.shape[0]:
-        raise ValueError(f"`total_num_indices` is {rows}, but without broadcast it must be {values.shape[0]}.")
-    result = indices(source, values, target, batch_offsets, ads, is_broadcast, rows, max_batch_size)
+    if not is_broadcast and rows != (count := sum(x.shape[0] for x in parts)):
+        raise ValueError(f"`total_num_indices` is {rows}, but without broadcast it must be {count}.")
+    rest = target, batch_offsets, ads, is_broadcast, rows, max_batch_size
+    if gpu_of(parts[0].device) is not None and not any(x.requires_grad for x in parts):
+        return _indices_in_parts(source, parts, *rest)
+    result = indices(source, torch.cat(parts), *rest)
     return result.pin_memory() if pinned_memory and result.is_cpu else result
 
 

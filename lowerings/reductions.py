@@ -1,0 +1,32 @@
+"""Has Inductor keep a row in registers while it is quantized. Its own limit is 1024 values, and it reads longer rows
+twice."""
+
+from typing import Any
+
+import sympy
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.runtime.hints import ReductionHint
+
+from .arithmetic import divide_exactly
+
+_LONGEST = 8192
+
+
+def _quantizes_whole_rows(features: Any) -> bool:
+    length = sympy.sympify(features.reduction_numel)
+    if not (length.is_number and 1024 < length <= _LONGEST and features.get_reduction_hint() == ReductionHint.INNER):
+        return False
+    origins = (origin for node in features.scheduler_nodes() for origin in node.node.get_origins())
+    return any(origin.target is divide_exactly for origin in origins)
+
+
+def install() -> None:
+    scheduling: Any = TritonScheduling
+    create = scheduling.create_kernel_choices
+
+    def create_kernels(self: Any, features: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        if _quantizes_whole_rows(features):
+            options = options | {"override_persistent_reduction": True, "override_cooperative_reduction": False}
+        return create(self, features, arguments, options)
+
+    scheduling.create_kernel_choices = create_kernels
