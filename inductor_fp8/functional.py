@@ -10,7 +10,7 @@ _operators = torch.ops.inductor_fp8
 
 
 def _as_tensor(scale: Tensor | float, like: Tensor) -> Tensor:
-    if not isinstance(scale, int | float | torch.SymFloat):
+    if isinstance(scale, Tensor) or not isinstance(scale, int | float | torch.SymFloat):
         return scale
     # A fill, where torch.tensor would copy from the host and break CUDA graph capture.
     return torch.full((1, 1), scale, dtype=torch.float32, device=like.device)
@@ -28,6 +28,8 @@ def quantize(
 
     Unless `scale` is given, it maps each block's largest magnitude, at most `amax_cap`, to the largest `dtype` value.
     """
+    if scale is None and amax_cap is None and block == PER_ROW and dtype == torch.float8_e4m3fn:
+        return _operators.quantize.default(x)  # each argument passed costs a microsecond
     scale = None if scale is None else _as_tensor(scale, x)
     return _operators.quantize.default(x, block, dtype, scale, amax_cap)
 
@@ -55,6 +57,8 @@ def scaled_mm(
     The sum, the scales and the bias are fp32, and the result is rounded once.
     """
     scale_a, scale_b = _as_tensor(scale_a, a), _as_tensor(scale_b, b)
+    if block_a == block_b == PER_ROW and out_dtype == torch.bfloat16:
+        return _operators.scaled_mm.default(a, b, scale_a, scale_b, bias)  # each argument passed costs a microsecond
     return _operators.scaled_mm.default(a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
 
 

@@ -5,6 +5,7 @@ from support import recorded
 
 import inductor_fp8 as fp8
 from inductor_fp8.formats import INTEGER_DTYPES
+from inductor_fp8.ops.library import forget_prepared_calls
 
 OPERATORS = {
     "lengths": fp8.reorder_batched_ad_lengths,
@@ -90,6 +91,43 @@ def test_any_dtype_and_strides(device, dtype, view):
     assert_same_bytes(operator(spaced[0], view(values.to(device)), *spaced[1:], 5), expected)
 
 
+def batch_in_parts(ads, broadcast, dtype, device):
+    """The arguments of cat_reorder, with parts that lie apart and in no order, and its result."""
+    source, target, batch, count, rows = make_batch(ads, 3, [0, 1, 9, 40], broadcast)
+    values = random_bytes(dtype, count)
+    parts = values.split(source[3 * (torch.arange(len(batch)) if broadcast else batch)].diff().tolist())
+    parts = [part.to(device, copy=True) for part in parts[::-1]][::-1]
+    return (source.to(device), parts, target.to(device), batch.to(device), sum(ads), broadcast, len(rows)), values[rows]
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int64])
+@pytest.mark.parametrize("ads", [[0, 2, 0, 3], [1, 2] * 40], ids=["few", "many"])
+def test_parts_are_read_in_place(kernel_device, monkeypatch, ads, broadcast, dtype):
+    arguments, expected = batch_in_parts(ads, broadcast, dtype, kernel_device)
+    monkeypatch.delattr(torch, "cat")
+    assert_same_bytes(fp8.cat_reorder_batched_ad_indices(*arguments), expected)
+
+
+def test_strided_parts(device):
+    (source, parts, *rest), expected = batch_in_parts([2, 3], False, torch.int32, device)
+    spaced = [part.repeat_interleave(2)[::2] for part in parts]
+    assert_same_bytes(fp8.cat_reorder_batched_ad_indices(source, spaced, *rest), expected)
+
+
+@pytest.mark.gpu
+def test_parts_in_a_cuda_graph():
+    arguments, expected = batch_in_parts([2, 3], False, torch.int32, "cuda")
+    fp8.cat_reorder_batched_ad_indices(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = fp8.cat_reorder_batched_ad_indices(*arguments)
+    fp8.cat_reorder_batched_ad_indices(*batch_in_parts([4, 1], False, torch.int32, "cuda")[0])
+    for part in arguments[1]:
+        part.bitwise_not_()
+    graph.replay()
+    assert_same_bytes(result, ~expected)
+
+
 def test_no_ads(device, interface):
     zero, nothing = torch.zeros(1, dtype=torch.int32, device=device), torch.zeros(0, device=device)
     assert interface(fp8.reorder_batched_ad_lengths)(nothing, zero.repeat(3), 0).shape == (0,)
@@ -112,17 +150,20 @@ def test_corrupt_offsets_stay_in_bounds(device, monkeypatch, broadcast, dtype):
     *offsets, count, rows = make_batch([2, 3, 4], 3, [0, 2, 70], broadcast, dtype)
     payload, results = F.pad(torch.ones(count, device=device), (4096, 4096), value=-1)[4096:-4096], []
 
-    def guarded(shape, **options):
+    def guarded(shape, strides, **options):
         results.append(torch.full((shape[0] + 8192,), 7.0, **options))
         return results[-1][4096:-4096]
 
-    monkeypatch.setattr(torch, "empty", guarded)
+    monkeypatch.setattr(torch, "empty_strided", guarded)
+    forget_prepared_calls()
     wild = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 3, 1000], dtype=dtype)
     for _ in range(10):
         source, target, batch = (
             x.where(torch.rand(len(x)) < 0.8, wild[torch.randint(0, 5, x.shape)]).to(device) for x in offsets
         )
         assert (fp8.reorder_batched_ad_indices(source, payload, target, batch, 9, broadcast, len(rows)) >= 0).all()
+    forget_prepared_calls()
+    assert results or device == "cpu"
     assert all((result[:4096] == 7).all() and (result[-4096:] == 7).all() for result in results)
 
 

@@ -15,7 +15,7 @@ from . import gemm_plan
 from .gemm_few_rows import few_rows_gemm
 from .gemm_plan import Config, FewRows, Hopper, Portable, Problem
 from .gemm_portable import portable_gemm
-from .launch import Launch
+from .launch import Launch, allocator
 from .trust import tuned_kernels_work
 
 
@@ -117,9 +117,10 @@ def prepare_gemm(
     strides = (*a.stride(), *b.stride(), *map(_vector_stride, (scale_a, scale_b, bias)))
     launch = _launch_for(config, problem, strides, device, gpu)
     describe = _gluon_parts()[2] if isinstance(config, Hopper) else None
+    new_out = allocator(shape, out_dtype, device)
 
     def multiply(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, *_: object) -> Tensor:
-        out = torch.empty(shape, dtype=out_dtype, device=device)
+        out = new_out()
         a, b = aligned_copy(as_matrix(a)) if copy_a else as_matrix(a), aligned_copy(b) if copy_b else b
         if describe:
             a, b = describe(a, [128, 128]), describe(b, [config.block_n, 128])

@@ -13,7 +13,7 @@ from ..packed_format import AMAX_OFFSET, Buckets, Hfp8, extra_skip, least_amax
 from . import packed_plan
 from .indexing import index_dtype, offset_of
 from .intrinsics import cast_to_fp8
-from .launch import Launch
+from .launch import Launch, allocator
 from .peers import gather_from_peers, make_mailboxes
 
 _AMAX_OFFSET = tl.constexpr(AMAX_OFFSET)
@@ -180,9 +180,10 @@ def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callabl
     launches = [
         Launch(_pack, size, (*arguments, phase), device, num_warps=tile.warps) for phase, size in phases.items()
     ]
+    new_packed = allocator(shape, torch.uint8, device)
 
     def pack(x: Tensor, *_: object) -> Tensor:
-        packed = torch.empty(shape, dtype=torch.uint8, device=device)
+        packed = new_packed()
         partials = make_mailboxes(count * peers, torch.int32, device) if peers > 1 else None
         for launch in launches:
             launch(x, packed, partials)

@@ -24,7 +24,7 @@ from ..layout import (
 )
 from .indexing import offset_of
 from .intrinsics import cast_to_fp8, divide_exactly
-from .launch import Launch
+from .launch import Launch, allocator
 from .quantize_plan import block_extent, plan_elementwise, plan_one_pass
 
 _MIN_AMAX = tl.constexpr(MIN_AMAX)
@@ -140,9 +140,10 @@ def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: tor
     programs = ceil_div(m, config.rows) * ceil_div(k, config.runs * config.run)
     arguments = (*_matrix_arguments(source), *scale_layout, *block, *config)
     launch = Launch(_apply_scales, programs, arguments, device, num_warps=4)
+    new_target = allocator(shape, dtype, device)
 
     def apply(source: Tensor, scale: Tensor, *_: object) -> Tensor:
-        target = torch.empty(shape, dtype=dtype, device=device)
+        target = new_target()
         launch(source, scale, target)
         return target
 
@@ -169,13 +170,14 @@ def prepare_quantize(
     else:
         launch = Launch(_scales_from_amaxes, ceil_div(down * across, 128), recipe, device)
         apply = prepare_apply_scales(x, torch.empty(scales, device="meta"), block, dtype)
+    new_q, new_scale = allocator(shape, dtype, device), allocator(scales, torch.float32, device)
 
     def quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-        scale = torch.empty(scales, dtype=torch.float32, device=device)
+        scale = new_scale()
         if config is None:
             launch(block_amax(as_matrix(x), block).contiguous(), scale)
             return apply(x, scale), scale
-        q = torch.empty(shape, dtype=dtype, device=device)
+        q = new_q()
         launch(x, q, scale)
         return q, scale
 

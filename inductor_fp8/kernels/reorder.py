@@ -8,7 +8,6 @@ program gets the same count of numbers, and so the same work however skewed the 
 import math
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,7 +16,7 @@ from ..formats import FLOAT_DTYPES, INTEGER_DTYPES
 from ..layout import ceil_div, fold
 from ..reordering import Offsets, Reordering
 from .indexing import index_dtype, offset_of
-from .launch import Launch
+from .launch import Launch, allocator
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _WAY_BITS, _WAYS = tl.constexpr(5), tl.constexpr(32)  # a warp's lanes
@@ -230,9 +229,10 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
     launch = Launch(_reorder, ceil_div(words // run + segments + 1, _WAYS.value - 1), arguments, device, num_warps=1)
 
     bits, is_exotic = INTEGER_DTYPES[values.itemsize], dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES.values())
+    new_out = allocator(shape, dtype, device)
 
     def reorder(values: Tensor, offsets: Offsets, parts: Tensor | None = None) -> Tensor:
-        out = torch.empty(shape, dtype=dtype, device=device)
+        out = new_out()
         # Triton knows fewer dtypes than torch, and fewer still on older GPUs.
         launch(values.view(bits) if is_exotic else values, parts, *offsets, out.view(bits) if is_exotic else out)
         return out

@@ -13,7 +13,7 @@ from ..packed_format import Buckets, Hfp8
 from . import packed_plan
 from .indexing import index_dtype, offset_of
 from .intrinsics import divide_exactly
-from .launch import Launch
+from .launch import Launch, allocator
 
 _CHUNK, _CHUNKS = tl.constexpr(packed_plan.SCAN_CHUNK), tl.constexpr(packed_plan.SCAN_CHUNKS)
 
@@ -276,9 +276,10 @@ def prepare_unpack(packed: Tensor, format: Hfp8, buckets: Buckets, dtype: torch.
     )
     chunks = rows * ceil_div(buckets.per_row, packed_plan.SCAN_CHUNK)
     sum_chunks = Launch(_unpack, ceil_div(chunks, packed_plan.SCAN_CHUNKS), arguments, device, num_warps=4)
+    new_out = allocator(shape, dtype, device)
 
     def run(packed: Tensor, *_: object) -> Tensor:
-        out, chunk_sums = torch.empty(shape, dtype=dtype, device=device), None
+        out, chunk_sums = new_out(), None
         if chunks > rows:
             chunk_sums = torch.empty(chunks, dtype=torch.int64, device=device)
             sum_chunks(packed, chunk_sums, None)

@@ -30,9 +30,11 @@ def _signature(args: Any) -> tuple[Any, ...]:
         [
             (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
             if isinstance(x, Tensor)
-            else _signature(x)
-            if type(x) is list
             else x
+            if type(x) is not list
+            else _signature(x)
+            if x and type(x[0]) is not int
+            else tuple(x)
             for x in args
         ]
     )

@@ -125,6 +125,12 @@ def test_a_large_awkward_product_is_padded_for_the_tuned_kernel():
     assert "hopper_gemm(" in with_epilogue(COMMON["relu"], (4096, 3072, 1000))[0]
 
 
+def test_a_long_row_is_read_once_to_be_quantized():
+    code, _ = offline.generate(fp8.quantize, meta(8192, 4096))
+    assert code.count("tl.load(in_ptr0") == 1 and "for r0_offset" not in code
+    assert "for r0_offset" in offline.generate(lambda x: x / x.amax(1, True), meta(8192, 4096))[0], "others are stock's"
+
+
 def test_other_gpus(capability):
     capability((8, 9))
     code, _ = offline.generate(fp8.quantize, meta(64, 256))
