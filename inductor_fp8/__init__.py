@@ -6,6 +6,7 @@ from .functional import (
     cat_reorder_batched_ad_indices,
     dequantize,
     linear,
+    log_softmax,
     pack_padded,
     pack_rowwise,
     quantize,
@@ -13,6 +14,7 @@ from .functional import (
     reorder_batched_ad_lengths,
     reorder_batched_sequence_embeddings,
     scaled_mm,
+    softmax,
     unpack_padded,
     unpack_rowwise,
 )
@@ -26,6 +28,7 @@ __all__ = [
     "convert",
     "dequantize",
     "linear",
+    "log_softmax",
     "pack_padded",
     "pack_rowwise",
     "quantize",
@@ -33,6 +36,7 @@ __all__ = [
     "reorder_batched_ad_lengths",
     "reorder_batched_sequence_embeddings",
     "scaled_mm",
+    "softmax",
     "unpack_padded",
     "unpack_rowwise",
 ]

@@ -98,6 +98,16 @@ def bias_add(x: Tensor, bias: Tensor, dim: int = -1) -> Tensor:
     return _operators.bias_add.default(x, bias, dim)
 
 
+def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.softmax`, with a result in the memory order of `x`."""
+    return _operators.softmax.default(x, dim, dtype)
+
+
+def log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.log_softmax`, with a result in the memory order of `x`."""
+    return _operators.log_softmax.default(x, dim, dtype)
+
+
 def pack_rowwise(x: Tensor, forward: bool = True) -> Tensor:
     """FBGEMM's rowwise FP8 bytes: each row's codes, then its multiplier. `forward` picks e4m3 over e5m2."""
     return _operators.pack_rowwise.default(x, forward)

@@ -56,6 +56,11 @@ def fold(sizes: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, ...]
     return tuple(zip(*(dims or [[1] + [0] * len(strides)]), strict=True))
 
 
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The dims from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
 def row_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """What `kernels.indexing.offset_of` needs to find the rows of `x` as [M, K]."""
     sizes, strides = fold(x.shape[:-1], x.stride()[:-1])

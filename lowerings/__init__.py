@@ -11,7 +11,21 @@ def make_traceable() -> None:
 
 def install() -> None:
     """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
-    from . import cache_key, decompositions, epilogue, fbgemm, gelu, gemm, lookup, reductions, takeover, unpack
+    from . import (
+        cache_key,
+        decompositions,
+        epilogue,
+        fbgemm,
+        gelu,
+        gemm,
+        lookup,
+        reductions,
+        softmax,
+        softmax_takeover,
+        takeover,
+        unpack,
+    )
 
-    for extension in (cache_key, epilogue, gemm, unpack, decompositions, reductions, lookup, gelu, takeover, fbgemm):
+    operators = (epilogue, gemm, unpack, softmax, decompositions, reductions, lookup, gelu)
+    for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm):
         extension.install()

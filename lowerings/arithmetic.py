@@ -16,12 +16,16 @@ from .epilogue import reads_only_gemms
 _library = torch.library.Library("inductor_fp8_lowerings", "DEF")
 
 
-def define_pointwise(schema: str, meaning: Callable[..., Tensor], lower: Callable[..., Any]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pointwise,))
+def define_internal(schema: str, meaning: Callable[..., Tensor], lower: Callable[..., Any], *tags: torch.Tag) -> Any:
+    name = _library.define(schema, tags=tags)
     _library.impl(name, meaning, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.inductor_fp8_lowerings, name).default
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)
     return operator
+
+
+def define_pointwise(schema: str, meaning: Callable[..., Tensor], lower: Callable[..., Any]) -> Any:
+    return define_internal(schema, meaning, lower, torch.Tag.pointwise)
 
 
 def run_ptx(code: str, *values: Any) -> Any:

@@ -36,6 +36,20 @@ class _GemmKernel(CallbackKernel):
         super().__init__(result, inputs, programs, config.warps, overlaps=not isinstance(config, Portable))
         self._variants, self._family = variants, _FAMILIES[type(config)]
         self.imports = f"from inductor_fp8.kernels.gemm_{self._family} import {self._family}_gemm"
+        self.imports += "\nfrom inductor_fp8.kernels.intrinsics import prefetch_to_l2"
+        self._prefetches: list[str] = []
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        positions = {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
+        if positions in ({"xindex"}, {"rows", "cols"}):
+            self._prefetches.append(f"prefetch_to_l2({self.args.input(name)} + ({self.print(index)}), mask)")
+        return super().load(name, index)
+
+    def callbacks_source(self) -> str:
+        """`prefetch` gets the addresses that the epilogue will load."""
+        xindex = self.flat_index_source()
+        lines = self._register_hook("<PREFETCH>", lambda: "\n    ".join([xindex, *dict.fromkeys(self._prefetches)]))
+        return super().callbacks_source() + self.callback_source("prefetch", lines)
 
     def _operand(self, name: str, config: Any) -> str:
         return f"({name}, {self.print(*self.inputs[name].get_stride())})"

@@ -4,12 +4,15 @@ twice."""
 from typing import Any
 
 import sympy
-from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.triton import FixedTritonConfig, TritonScheduling
 from torch._inductor.runtime.hints import ReductionHint
+
+from inductor_fp8.layout import power_of_two
 
 from .arithmetic import divide_exactly
 
 _LONGEST = 8192
+_FOR_EACH_WARP = 1024  # with fewer, each warp's own division for the scale starts to show
 
 
 def _quantizes_whole_rows(features: Any) -> bool:
@@ -26,7 +29,12 @@ def install() -> None:
 
     def create_kernels(self: Any, features: Any, arguments: Any, options: dict[str, Any]) -> Any:
         if _quantizes_whole_rows(features):
-            options = options | {"override_persistent_reduction": True, "override_cooperative_reduction": False}
+            warps = power_of_two(int(features.reduction_numel)) // _FOR_EACH_WARP
+            options = options | {
+                "override_persistent_reduction": True,
+                "override_cooperative_reduction": False,
+                "fixed_config": FixedTritonConfig({"XBLOCK": 1, "num_warps": warps}),
+            }
         return create(self, features, arguments, options)
 
     scheduling.create_kernel_choices = create_kernels

@@ -1,7 +1,7 @@
 """Turns a device function with a `store` callback into an Inductor template.
 
 The generated module imports the function, so eager and compiled run one source. Inductor fills `store` with the fused
-epilogue, and `prefetch` gets the addresses that the epilogue will load.
+epilogue.
 """
 
 import textwrap
@@ -24,42 +24,37 @@ from .sizes import in_integers
 
 _SOURCE = """
 # inductor_fp8 {fingerprint}
-from inductor_fp8.kernels.intrinsics import prefetch_to_l2, tanh_without_branches
+from inductor_fp8.kernels.intrinsics import tanh_without_branches
 {imports}
 {definition}
 {body}
-
-
-@triton.jit
-def {name}_store(result, rows, cols, mask, output):
-    {arguments} = output
-    rows, cols = {rows}.to({index_type}), cols.to({index_type})
-    value = result.to({value_type})
-    {store}
-
+{callbacks}
+"""
+_CALLBACK = """
 
 @triton.jit
-def {name}_prefetch(rows, cols, mask, output):
+def {name}({parameters}):
     {arguments} = output
-    rows, cols = rows.to({index_type}), cols.to({index_type})
-    {prefetch}
+    {indices} = {converted}
+    {body}
 """
 
 
 class CallbackKernel(TritonTemplateKernel):
-    """Writes a matrix of more than one element: Inductor drops the mask of a store to a constant address.
+    """Writes more than one element: Inductor drops the mask of a store to a constant address.
 
-    A subclass gives `imports`, and a `body` that calls its device function.
+    A subclass gives `imports`, and a `body_source` that calls its device function.
     """
 
     overrides = EpilogueOverrides  # type: ignore[assignment]
     imports: str
+    indices: tuple[str, ...] = ("rows", "cols")
 
     def __init__(
         self, result: ir.Buffer, inputs: Mapping[str, Any], programs: sympy.Expr, warps: int, overlaps: bool = False
     ) -> None:
         """`overlaps` asks for programmatic dependent launch."""
-        is_float = result.get_dtype().is_floating_point
+        dtype = result.get_dtype()
         super().__init__(
             kernel_name=str(Placeholder.KERNEL_NAME),
             input_nodes=tuple(inputs.values()),
@@ -68,15 +63,22 @@ class CallbackKernel(TritonTemplateKernel):
             num_stages=1,
             num_warps=warps,
             grid_fn=SymbolicGridFn(lambda meta: (in_integers(programs), 1, 1)),
-            meta={"ACC_TYPE": triton_type(torch.float32 if is_float else result.get_dtype())},
+            meta={
+                "ACC_TYPE": triton_type(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
+            },
             call_sizes=(),
             triton_meta={"launch_pdl": overlaps},
         )
         fused: list[Any] = list(V.graph.scheduler.name_to_fused_node[result.get_operation_name()].get_nodes())
         self.inputs, self.epilogue = inputs, fused[1:]
         # Inductor would only look at the result's size, and not at the storage behind the views that are read.
-        self._index_dtype = SIMDKernelFeatures(fused, result.get_numel()).select_index_dtype()
-        self._prefetches: list[str] = []
+        self._index_dtype = SIMDKernelFeatures(fused, self.largest_index()).select_index_dtype()
+
+    def index_sizes(self) -> Sequence[sympy.Expr]:
+        return self.output_node.get_size()
+
+    def largest_index(self) -> sympy.Expr:
+        return self.output_node.get_numel()
 
     def body_source(self) -> str:
         raise NotImplementedError
@@ -86,22 +88,42 @@ class CallbackKernel(TritonTemplateKernel):
 
     def output_arguments(self) -> str:
         """The device function's `output` and `store`."""
-        return f"({self.gen_argdefs()}), {self.kernel_name}_store"
+        return f"({self.gen_argdefs()},), {self.kernel_name}_store"
 
     def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
         return self._index_dtype
 
-    def load(self, name: str, index: sympy.Expr) -> Any:
-        positions = {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
-        if positions in ({"xindex"}, {"rows", "cols"}):
-            self._prefetches.append(f"prefetch_to_l2({self.args.input(name)} + ({self.print(index)}), mask)")
-        return super().load(name, index)
+    def flat_index_source(self) -> str:
+        strides = ir.FlexibleLayout.contiguous_strides(self.index_sizes())
+        terms = (f"{name} * ({self.print(stride)})" for name, stride in zip(self.indices, strides, strict=True))
+        return f"xindex = {' + '.join(terms)}"
+
+    def callback_source(self, name: str, body: str, before: str = "", after: str = "") -> str:
+        """A function of the indices, `mask` and `output`, with further parameters `before` and `after` those."""
+        # Told that an index is 0, Triton does not need its stride to be a multiple of the vector width.
+        converted = (
+            f"({index}{' * 0' * (size == 1)}).to({self.index_dtype})"
+            for index, size in zip(self.indices, self.index_sizes(), strict=True)
+        )
+        return _CALLBACK.format(
+            name=f"{self.kernel_name}_{name}",
+            parameters=", ".join(filter(None, (before, *self.indices, "mask", "output", after))),
+            arguments=f"({self.gen_argdefs()},)",
+            indices=", ".join(self.indices),
+            converted=", ".join(converted),
+            body=body,
+        )
+
+    def callbacks_source(self) -> str:
+        shape: Any = tuple(f"value.shape[{dim}]" for dim in range(len(self.indices)))
+        store = self.store_output(list(self.indices), "value", "mask", val_shape=shape)
+        # Inductor asks the L2 to keep whatever a template's epilogue loads, but a residual is read only once.
+        write_store = self.render_hooks[store]
+        self.render_hooks[store] = lambda: write_store().replace("'evict_last'", "'evict_first'")
+        return self.callback_source("store", f"value = result.to({self.meta['ACC_TYPE']})\n    {store}", "result")
 
     def render_source(self) -> PartialRender:
-        definition = self.def_kernel(*self.inputs)
-        shape: Any = ("value.shape[0]", "value.shape[1]")
-        store = self.store_output(["rows", "cols"], "value", "mask", val_shape=shape)
-        xindex = f"xindex = rows * ({self.print(self.output_node.get_size()[1])}) + cols"
+        definition, callbacks = self.def_kernel(*self.inputs), self.callbacks_source()
         # An input may be a view of a buffer as another dtype, and Inductor passes the buffer.
         casts = [
             f"{name} = {name}.to(tl.pointer_type({triton_type(node.get_dtype())}))\n"
@@ -113,20 +135,8 @@ class CallbackKernel(TritonTemplateKernel):
             imports=self.imports,
             definition=definition,
             body=textwrap.indent("".join(casts) + self.body_source(), "    "),
-            name=self.kernel_name,
-            arguments=self.gen_argdefs(),
-            # Told that there is one row, Triton does not need its length to be a multiple of the vector width.
-            rows="(rows * 0)" if self.output_node.get_size()[0] == 1 else "rows",
-            index_type=self.index_dtype,
-            value_type=self.meta["ACC_TYPE"],
-            store=store,
-            prefetch=self._register_hook(
-                "<PREFETCH>", lambda: "\n    ".join([xindex, *dict.fromkeys(self._prefetches)])
-            ),
+            callbacks=callbacks,
         )
-        # Inductor asks the L2 to keep whatever a template's epilogue loads, but a residual is read only once.
-        write_store = self.render_hooks[store]
-        self.render_hooks[store] = lambda: write_store().replace("'evict_last'", "'evict_first'")
         return PartialRender(source, self.render_hooks)
 
 
@@ -136,6 +146,7 @@ def emit(
     size: Sequence[sympy.Expr],
     dtype: torch.dtype,
     kind: type[TemplateResult] = TemplateResult,
+    device: torch.device | None = None,
 ) -> Any:
     """Add a kernel to the graph, and return its contiguous result."""
 
@@ -145,7 +156,7 @@ def emit(
 
     nodes, renderer = list(inputs.values()), cast(Any, make_renderer)
     return ir.TensorBox.create(
-        kind(ir.FixedLayout(nodes[0].get_device(), dtype, [*map(in_integers, size)]), nodes, renderer)
+        kind(ir.FixedLayout(device or nodes[0].get_device(), dtype, [*map(in_integers, size)]), nodes, renderer)
     )
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import ceil_div, fold
+from ..layout import ceil_div, fold, memory_order
 from .indexing import offset_of
 from .launch import Launch
 
@@ -44,8 +44,7 @@ def _bias_add(
 
 def prepare_bias_add(x: Tensor, spread_bias: Tensor) -> Callable[..., Tensor]:
     """`spread_bias` is the bias expanded to the shape of `x`."""
-    layout = torch.empty_like(x, device="meta").stride()
-    order = sorted(range(x.dim()), key=lambda dim: -layout[dim])
+    order = memory_order(torch.empty_like(x, device="meta").stride())
     arguments = []
     for operand in (x.permute(order), spread_bias.permute(order)):
         sizes, strides = fold(operand.shape, operand.stride())

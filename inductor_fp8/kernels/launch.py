@@ -9,9 +9,11 @@ import triton
 from torch import Tensor
 
 
-def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] = ()
+) -> Callable[[], Tensor]:
     """`torch.empty`, which takes half as long again to parse its arguments."""
-    strides = torch.empty(shape, device="meta").stride()
+    strides = strides or torch.empty(shape, device="meta").stride()
     return functools.partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=device)
 
 

@@ -14,9 +14,10 @@ from . import packed_plan
 from .indexing import index_dtype, offset_of
 from .intrinsics import cast_to_fp8
 from .launch import Launch, allocator
-from .peers import gather_from_peers, make_mailboxes
+from .peers import make_mailboxes, post, wait_for
 
 _AMAX_OFFSET = tl.constexpr(AMAX_OFFSET)
+_MOST_PIECES = tl.constexpr(packed_plan.MOST_PIECES)
 
 
 @triton.jit
@@ -73,7 +74,8 @@ def _pack_piece(
     else:
         amax = _amax_bits(values)
         if PEERS > 1:
-            shared, arrived = gather_from_peers(partials, piece, tl.cdiv(size, COLS), tl.max(amax, 0), PEERS)
+            post(partials + piece, tl.max(amax, 0))
+            shared, arrived = wait_for(partials + tl.minimum(tl.arange(0, _MOST_PIECES), tl.cdiv(size, COLS) - 1))
             amax = (
                 tl.max(shared, 0, keep_dims=True) if arrived else _amax_of_pieces(source, piece * 0, 1, size, COLS // 8)
             )

@@ -9,7 +9,7 @@ TILE = 2048
 ON_CHIP = 16384
 PIECE = 8192
 MOST_PIECES = 256
-"""Of one bucket. A program reads all of their maxima."""
+"""Of one bucket. A program reads all of their maxima, one for each of its threads."""
 
 SCAN_CHUNK = 256
 """Buckets whose pad words are added up together. Longer rows need a launch beforehand for the chunks' sums."""

@@ -22,16 +22,20 @@ def make_mailboxes(count: int, dtype: torch.dtype, device: torch.device) -> Tens
 
 
 @triton.jit
-def gather_from_peers(
-    mailboxes: tl.tensor, me: tl.tensor, peers: tl.tensor, summary: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tuple:
-    """Every peer's summary, the last repeated up to WIDTH, and whether all have arrived."""
-    tl.atomic_xchg(mailboxes + me, summary, sem="relaxed")
-    boxes = mailboxes + tl.minimum(tl.arange(0, WIDTH), peers - 1)
-    summaries, polls = tl.full((WIDTH,), _NOT_POSTED, summary.dtype), 0
+def post(boxes: tl.tensor, summaries: tl.tensor) -> None:
+    tl.atomic_xchg(boxes, summaries.to(boxes.dtype.element_ty, bitcast=True), sem="relaxed")
+
+
+@triton.jit
+def wait_for(boxes: tl.tensor) -> tl.tuple:
+    """What is in `boxes`, and whether all of it has arrived.
+
+    There must be a box for every thread. Warps that had copies of one could see it at different times, and disagree.
+    """
+    summaries, polls = tl.full(boxes.shape, _NOT_POSTED, boxes.dtype.element_ty), 0
     missing = tl.full((), 1, tl.int32)
     while (missing != 0) & (polls < _PATIENCE):
         summaries = tl.load(boxes, volatile=True)
-        missing = tl.max((summaries == _NOT_POSTED).to(tl.int32), 0)
+        missing = tl.max((summaries == _NOT_POSTED).to(tl.int32))
         polls += 1
     return summaries, missing == 0

@@ -52,6 +52,12 @@ def _position_of(
 
 
 @triton.jit
+def _take(fields: tl.tuple, lanes: tl.tensor) -> tl.tuple:
+    """By shuffles, within the program's one warp."""
+    return [tl.gather(field, lanes, 0) for field in fields]
+
+
+@triton.jit
 def _reduce_lanes(lanes: tl.tensor, period: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """`lanes % period`, for unsigned lanes under VECTOR, with no division: a subtraction too many wraps around."""
     period = tl.minimum(period, VECTOR)
@@ -181,16 +187,15 @@ def _reorder(
         lane = tl.zeros(vectors.shape, tl.int32)
         for bit in tl.static_range(_WAY_BITS - 1, -1, -1):
             lane += tl.where(tl.gather(start, lane + (1 << bit), 0) <= vectors, 1 << bit, 0)
-        found = (tl.gather(start, lane, 0), tl.gather(begin, lane, 0), tl.gather(length, lane, 0))
-        stop = tl.minimum(tl.gather(end, lane, 0), high)
-        mask = (vectors >= tl.maximum(found[0], low)) & (vectors + VECTOR <= stop)
+        found = _take((start, begin, length, end), lane)
+        mask = (vectors >= tl.maximum(found[0], low)) & (vectors + VECTOR <= tl.minimum(found[3], high))
         _copy((values, value_sizes, value_strides), out, found, vectors[:, None], mask[:, None], IS_BROADCAST, VECTOR)
-    for side in tl.static_range(2):
-        ends = ((end if side else start) // VECTOR * VECTOR)[:, None]
-        position = ends + tl.arange(0, VECTOR)[None, :]
-        mask = (position >= tl.maximum(start, low)[:, None]) & (position < tl.minimum(end, high)[:, None])
-        mask &= ((end if side else start) % VECTOR != 0)[:, None]
-        _copy((values, value_sizes, value_strides), out, (start, begin, length), ends, mask, IS_BROADCAST, VECTOR)
+    found = _take((start, begin, length, end), tl.arange(0, 2 * _WAYS) % _WAYS)
+    edges = tl.where(tl.arange(0, 2 * _WAYS) < _WAYS, found[0], found[3])[:, None]
+    position = edges // VECTOR * VECTOR + tl.arange(0, VECTOR)[None, :]
+    mask = (position >= tl.maximum(found[0], low)[:, None]) & (position < tl.minimum(found[3], high)[:, None])
+    mask &= edges % VECTOR != 0
+    _copy((values, value_sizes, value_strides), out, found, edges // VECTOR * VECTOR, mask, IS_BROADCAST, VECTOR)
 
 
 def _widest_word(values: Tensor) -> int:
@@ -200,9 +205,9 @@ def _widest_word(values: Tensor) -> int:
     return math.gcd(8, values.data_ptr(), values.shape[1] * values.itemsize, values.stride(0) * values.itemsize)
 
 
-def plan_runs(words: int, segments: int, word_bytes: int, is_broadcast: bool) -> tuple[int, int]:
-    """(words in a run, words copied at a time)."""
-    return 512 // word_bytes, 2048 // word_bytes
+def plan_runs(word_bytes: int) -> tuple[int, int]:
+    """(words in a run, words copied at a time). Narrow words take more loads, and so more programs."""
+    return (1024 if word_bytes >= 4 else 512) // word_bytes, 2048 // word_bytes
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[..., Tensor]:
@@ -212,7 +217,7 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
     row_words, merged = math.prod(shape[1:]) * values.itemsize // word, word // values.itemsize
     sizes, strides = fold((len(values), row_words), (values.stride(0) // merged, values.stride(-1)))
     segments, words = plan.tables * plan.requests, plan.rows * row_words
-    run, cols = plan_runs(words, segments, word, plan.is_broadcast)
+    run, cols = plan_runs(word)
     largest = max(
         words,
         segments * _WAYS.value,

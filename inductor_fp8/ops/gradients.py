@@ -28,8 +28,8 @@ _no_gradient = define(
 def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
     """Give each argument named in `formulas` its gradient, and make asking for any other an error.
 
-    A formula takes the output's gradient, followed by whichever of the operator's arguments it names. Only those are
-    kept for backward.
+    A formula takes the output's gradient, followed by whichever of the operator's arguments it names, its `result`,
+    or the `gradient_dtype` that is wanted. Only those are kept for backward.
     """
     names = [argument.name for argument in operator._schema.arguments]
     needs = {name: list(inspect.signature(formula).parameters)[1:] for name, formula in formulas.items()}
@@ -37,6 +37,7 @@ def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         arguments = dict(zip(names, inputs, strict=True))
         ctx.wanted = {name: (x.shape, x.dtype) for name, x in arguments.items() if getattr(x, "requires_grad", False)}
+        arguments |= {"result": output, "gradient_dtype": None}
         kept = {need: arguments[need] for name in ctx.wanted for need in needs.get(name, ())}
         ctx.tensor_names = [name for name, value in kept.items() if isinstance(value, Tensor)]
         ctx.save_for_backward(*(kept.pop(name) for name in ctx.tensor_names))
@@ -45,7 +46,9 @@ def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
     def backward(ctx: Any, grad: Tensor, *other_grads: Tensor) -> tuple[Tensor | None, ...]:
         kept = ctx.settings | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
         grads = {
-            name: formulas[name](grad, *(kept[need] for need in needs[name])).to(dtype)
+            name: formulas[name](grad, *(dtype if need == "gradient_dtype" else kept[need] for need in needs[name])).to(
+                dtype
+            )
             if name in formulas
             else _no_gradient(grad, shape, dtype, f"`{name}` of {operator.name()}")
             for name, (shape, dtype) in ctx.wanted.items()

@@ -121,6 +121,17 @@ def register_autograd(operator: Any, save: Function, backward: Function) -> None
         _add_shortcut(operator, device)
 
 
+def register_autocast(operator: Any, change_arguments: Function) -> None:
+    """`torch.library.register_autocast` can only cast the inputs, which takes a pass over them."""
+
+    def under_autocast(*args: Any) -> Any:
+        with torch.autocast("cuda", enabled=False):
+            return operator(*change_arguments(*args))
+
+    _keep_dynamo_out(under_autocast)
+    _library.impl(operator, with_all_arguments(operator, under_autocast), "AutocastCUDA")
+
+
 def _add_shortcut(operator: Any, device: str) -> None:
     key = f"Autograd{device}"
     run, general = _eager[operator], torch.library.get_kernel(operator, key)

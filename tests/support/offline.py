@@ -96,6 +96,7 @@ def generate(function, *examples, dynamic_rows=(), **graph_options):
     """
     from torch._inductor.debug import DebugContext
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.fx_passes.joint_graph import pass_patterns
     from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
@@ -120,6 +121,7 @@ def generate(function, *examples, dynamic_rows=(), **graph_options):
     flat = lambda *args: torch.utils._pytree.tree_leaves(function(*args[: len(examples)]))  # noqa: E731
     module = make_fx(flat, select_decomp_table(), tracing_mode="symbolic" if dynamic_rows else "fake")(*inputs)
     with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()):
+        pass_patterns[1].apply(module.graph)  # the first holds the attention patterns, which need a real GPU to trace
         view_to_reshape(module)
         post_grad_passes(module, True)
         graph = GraphLowering(module, example_inputs=inputs, shape_env=shapes, is_inference=True, **graph_options)

@@ -1,0 +1,127 @@
+"""The eager launch of the softmax kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..device import Gpu
+from ..layout import common_unit, fold, memory_order
+from . import softmax_plan
+from .indexing import index_dtype, offset_of
+from .launch import Launch, allocator
+from .peers import make_mailboxes
+from .softmax_slices import softmax_slices
+
+
+@triton.jit
+def _offsets(outer: tl.tensor, reduced: tl.tensor, inner: tl.tensor, layout: tl.tuple, UNITS: tl.tuple) -> tl.tensor:
+    outer_sizes, outer_strides, stride, inner_sizes, inner_strides = layout
+    start = offset_of(outer, outer_sizes, outer_strides) * UNITS[0] + offset_of(inner, inner_sizes, inner_strides)
+    return start + (reduced * (stride * UNITS[1])).to(tl.int64)
+
+
+@triton.jit
+def _load(
+    outer: tl.tensor, reduced: tl.tensor, inner: tl.tensor, mask: tl.tensor, tensors: tl.tuple, POLICY: tl.constexpr
+) -> tl.tuple:
+    sources, layouts, out = tensors[0], tensors[1], tensors[2]
+    COMPUTE: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+    first = tl.load(sources[0] + _offsets(outer, reduced, inner, layouts[0], tensors[3]), mask, eviction_policy=POLICY)
+    if len(sources) == 1:  # torch's `dtype` argument rounds the input
+        operands = (first.to(out.dtype.element_ty).to(COMPUTE),)
+    else:
+        offsets = _offsets(outer, reduced, inner, layouts[1], tensors[3])
+        operands = (first.to(COMPUTE), tl.load(sources[1] + offsets, mask, eviction_policy=POLICY).to(COMPUTE))
+    return operands
+
+
+@triton.jit
+def _store(
+    result: tl.tensor, outer: tl.tensor, reduced: tl.tensor, inner: tl.tensor, mask: tl.tensor, tensors: tl.tuple
+) -> None:
+    tl.store(tensors[2] + _offsets(outer, reduced, inner, tensors[1][-1], tensors[3]), result, mask)
+
+
+@triton.jit(do_not_specialize=["outers"])
+def _softmax(
+    first: tl.tensor,
+    second: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    outers: tl.tensor,
+    length: tl.tensor,
+    inners: tl.tensor,
+    layouts: tl.tuple,
+    UNITS: tl.tuple,
+    MATH: tl.tuple,
+    INDEX: tl.constexpr,
+    config: tl.tuple,
+) -> None:
+    """UNITS are those of the outer strides, the reduced stride, `length` and `inners`."""
+    softmax_slices(
+        (outers, length * UNITS[2], inners * UNITS[3]),
+        ((first,) if second is None else (first, second), layouts, out, UNITS),
+        _store,
+        _load,
+        partials,
+        MATH,
+        tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32,
+        INDEX,
+        *config,
+    )
+
+
+def _constants(*values: Any) -> tuple[Any, ...]:
+    return tuple(map(tl.constexpr, values))
+
+
+def prepare_softmax(
+    sources: Sequence[Tensor], dim: int, dtype: torch.dtype, is_log: bool, gpu: Gpu
+) -> Callable[..., Tensor]:
+    """`sources` is `(x,)`, or `(grad, y)` for the gradient. The result is laid out like the last of them."""
+    out, device = torch.empty_like(sources[-1], device="meta"), sources[0].device
+    order = memory_order(out.stride())
+    at = order.index(dim)
+    tensors = [x.permute(order) for x in (*sources, out)]
+    shape = tensors[0].shape
+    outers, length, inners = shape[:at].numel(), shape[at], shape[at + 1 :].numel()
+
+    folded = [
+        (*fold(shape[:at], x.stride()[:at]), x.stride(at) * (length > 1), *fold(shape[at + 1 :], x.stride()[at + 1 :]))
+        for x in tensors
+    ]
+    outer_strides, strides = [step for layout in folded for step in layout[1]], [layout[2] for layout in folded]
+    unit = common_unit(*outer_strides, *((length,) if inners == 1 else (inners, *strides)))
+    along, across = (unit, 1) if inners == 1 else (1, unit)
+    layouts = tuple(
+        (sizes[1:], tuple(step // unit for step in steps), stride // across, inner_sizes[1:], inner_steps)
+        for sizes, steps, stride, inner_sizes, inner_steps in folded
+    )
+    itemsize = max(dtype.itemsize, *(x.itemsize for x in sources))
+    config = softmax_plan.plan(softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit), gpu)
+    index = index_dtype(max(outers, inners, (length + config.reduced * config.steps) * max(1, *strides)))
+    arguments = (
+        *(outers, length // along, inners // across, layouts),
+        *(_constants(unit, across, along, across), _constants(is_log, dtype.itemsize > 2), index),
+    )
+    programs = config.programs(outers, inners, gpu)
+    launches = [
+        Launch(_softmax, programs, (*arguments, _constants(*step)), device, num_warps=config.warps)
+        for step in config.launches(unit)
+    ]
+    new_out = allocator(out.shape, dtype, device, out.stride())
+    words = (config.partial_words(outers, inners), torch.int64 if dtype == torch.float64 else torch.int32, device)
+    new_partials = allocator(words[:1], torch.promote_types(dtype, torch.float32), device)
+
+    def run(first: Tensor, second: Tensor | None = None) -> Tensor:
+        out = new_out()
+        partials = None if config.pieces == 1 else make_mailboxes(*words) if config.phase == "peers" else new_partials()
+        for launch in launches:
+            launch(first, second, out, partials)
+        return out
+
+    return run

@@ -1,0 +1,179 @@
+"""Replaces torch's softmax, log-softmax and their gradients in compiled graphs, where ours was timed faster.
+
+They arrive decomposed. The patterns run on the joint graph: after attention has become SDPA, and before the
+partitioner, which may split a softmax between forward and backward.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes.joint_graph import pass_patterns
+from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match, register_graph_pattern
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
+
+from inductor_fp8 import config
+from inductor_fp8.device import gpu_of
+from inductor_fp8.formats import FLOAT_DTYPES
+from inductor_fp8.layout import memory_order
+from inductor_fp8.ops import softmax
+
+from . import compat
+from .softmax import MOST_READ_ACROSS, fused_softmax, is_left_to_inductor
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_CAST = prims.convert_element_type.default
+_SELECTIONS = (aten.gather.default, aten.index.Tensor, aten.slice.Tensor, aten.select.int, aten.embedding.default)
+_SCANS = (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
+_RESHAPES = (aten._unsafe_view.default, aten.clone.default, prims.fma.default, aten.copy.default)
+
+
+def _along(reduction: Any, x: Any) -> CallFunction:
+    return CallFunction(reduction, x, KeywordArg("dims"), True)
+
+
+def _forward_pattern(is_log: bool) -> CallFunction:
+    x = KeywordArg("x")
+    shifted = CallFunction(aten.sub.Tensor, x, _along(aten.amax.default, x), _users=1 + is_log)
+    terms = CallFunction(aten.exp.default, shifted, _users=2 - is_log)
+    total = _along(aten.sum.dim_IntList, terms)
+    if is_log:
+        return CallFunction(aten.sub.Tensor, shifted, CallFunction(aten.log.default, total))
+    return CallFunction(aten.div.Tensor, terms, total)
+
+
+def _gradient_pattern(is_log: bool) -> CallFunction:
+    grad, y = KeywordArg("grad"), KeywordArg("y")
+    if is_log:
+        share = CallFunction(aten.mul.Tensor, CallFunction(aten.exp.default, y), _along(aten.sum.dim_IntList, grad))
+        return CallFunction(aten.sub.Tensor, grad, share)
+    product = CallFunction(aten.mul.Tensor, grad, y, _users=2)
+    return CallFunction(
+        prims.fma.default, CallFunction(aten.neg.default, y), _along(aten.sum.dim_IntList, product), product
+    )
+
+
+def _value(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def _before(targets: tuple[Any, ...], node: Any) -> Any:
+    while node.target in targets:
+        node = node.args[0]
+    return node
+
+
+def _is_reduction(node: Node) -> bool:
+    return torch.Tag.reduction in getattr(node.target, "tags", ()) or node.target in _SCANS
+
+
+def _fuses(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or node.target in _RESHAPES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]], match: Match) -> Iterator[Node]:
+    """The forward graph's nodes that only pointwise work and views separate from `start`, outside of `match`."""
+    seen, pending = {start, *match.nodes}, [start]
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in seen and node.meta.get("partitioner_tag") != "is_backward":
+                seen.add(node)
+                pending += [node] * _fuses(node)
+                yield node
+
+
+def _stock_fuses_more(match: Match) -> bool:
+    """Inductor may never store a softmax that is reduced or picked from, as in cross-entropy. It also joins it with
+    other reductions of the same slices."""
+    x, shape = match.kwargs["x"], _value(match.kwargs["x"]).shape
+    if any(
+        _is_reduction(node) or node.target in _SELECTIONS
+        for node in _reachable(match.output_node(), lambda node: node.users, match)
+    ):
+        return True
+    nearby = (
+        *_reachable(x, lambda node: node.all_input_nodes, match),
+        *_reachable(_before((_CAST,), x), lambda node: node.users, match),
+    )
+    return any(_is_reduction(node) and _has_shape(node.args[0], shape) for node in nearby)
+
+
+def _has_shape(node: Any, shape: Any) -> bool:
+    return _value(node).dim() == len(shape) and statically_known_true(sym_eq(_value(node).shape, shape))
+
+
+def _order(x: Any) -> list[int]:
+    order = memory_order([*map(compat.hint_of, x.stride())])
+    return [dim for dim in order if compat.hint_of(x.shape[dim]) > 1]
+
+
+def _should_take_over(match: Match) -> bool:
+    x, dims = _value(match.kwargs["x"]), match.kwargs["dims"]
+    if not config.takeover or len(dims) != 1 or x.dtype not in (torch.float32, torch.float64):
+        return False
+    gpu, dim = gpu_of(x.device), dims[0]
+    if gpu is None or free_unbacked_symbols(x) or is_left_to_inductor(x, dim) or _stock_fuses_more(match):
+        return False
+    if _order(x) != _order(_value(match.output_node())):
+        return False
+    if config.takeover_everywhere:
+        return True
+    length, source = compat.hint_of(x.shape[dim]), _value(_before((_CAST, aten.clone.default), match.kwargs["x"]))
+    # A short row that is dynamic often grows, as in attention with a cache, and our guards would recompile the model.
+    may_grow = not isinstance(x.shape[dim], int) and length <= 1024 and compat.hint_of(x.stride(dim)) == 1
+    is_read_in_order = _order(source) == _order(x) or (
+        length <= MOST_READ_ACROSS and compat.hint_of(source.stride(dim)) == 1
+    )
+    return gpu.is_hopper and is_read_in_order and not may_grow
+
+
+def _should_take_over_gradient(match: Match, forward: CallFunction) -> bool:
+    grad, y = match.kwargs["grad"], match.kwargs["y"]
+    if not (isinstance(grad, Node) and isinstance(y, Node) and _has_shape(grad, _value(y).shape)):
+        return False
+    producer = forward.match(_before((_CAST, aten.alias.default), y))
+    return (
+        isinstance(producer, Match)
+        and producer.kwargs["dims"] == match.kwargs["dims"]
+        and _value(grad).dtype == _value(y).dtype
+        and _order(_value(y)) == _order(_value(match.output_node()))
+        and _should_take_over(producer)
+    )
+
+
+def _replace(match: Match, operator: Any, *arguments: Any) -> None:
+    """With `operator(*arguments, dtype)`. Only a result that is wanted in 16 bits may use the fast exponential."""
+    result: Any = match.output_node()
+    if (
+        len(result.users) == 1
+        and (cast := next(iter(result.users))).target is _CAST
+        and _value(result).dtype == torch.float32
+    ):
+        result = cast if _value(cast).dtype in FLOAT_DTYPES else result
+    with match.graph.inserting_before(result):
+        ours = match.graph.call_function(operator, (*arguments, _value(result).dtype))
+    result.replace_all_uses_with(ours, propagate_meta=True)
+    if result is not match.output_node():
+        match.graph.erase_node(result)
+    match.erase_nodes()
+
+
+def _register(is_log: bool) -> None:
+    forward, patterns = _forward_pattern(is_log), pass_patterns[1]
+
+    @register_graph_pattern(forward, _should_take_over, pass_dict=patterns)
+    def take_over(match: Match, x: Node, dims: list[int]) -> None:
+        _replace(match, fused_softmax, x, dims[0], is_log)
+
+    @register_graph_pattern(
+        _gradient_pattern(is_log), lambda match: _should_take_over_gradient(match, forward), pass_dict=patterns
+    )
+    def take_over_gradient(match: Match, grad: Node, y: Node, dims: list[int]) -> None:
+        _replace(match, softmax.gradient, grad, y, dims[0], is_log)
+
+
+def install() -> None:
+    for is_log in (False, True):
+        _register(is_log)
