@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from .suites import SUITES
 
 COLUMNS = ["suite", "case", "candidate", "microseconds"]
-_CHARTED = {"many-rows": "_scaled_mm", "epilogues": "stock compiled", "few-rows": "_scaled_mm"}
+_CHARTED = {"many-rows": "_scaled_mm", "epilogues": "stock compiled", "few-rows": "_scaled_mm", "softmax": "torch"}
 
 
 def _times(results: pd.DataFrame, suite: str) -> pd.DataFrame:
@@ -18,12 +18,17 @@ def _times(results: pd.DataFrame, suite: str) -> pd.DataFrame:
     return rows.pivot_table("microseconds", "case", "candidate", sort=False).rename_axis(None, axis="columns")
 
 
+def _speeds(times: pd.DataFrame, suite: str) -> dict[str, pd.Series]:
+    times = times.assign(torch=times.filter(like="torch ").min(axis="columns"))
+    peers = [peer for peer in SUITES[suite].peers if peer in times]
+    return {peer: times[peer] / times[list(SUITES[suite].ours)].max(axis="columns") for peer in peers}
+
+
 def table(results: pd.DataFrame, suite: str) -> str:
-    """Microseconds, and then each peer's time over our compiled one's."""
+    """Microseconds, and then each peer's time over ours."""
     times = _times(results, suite)
     cells = times.map("{:.1f}".format)
-    for peer in (peer for peer in SUITES[suite].peers if peer in times):
-        ratios = times[peer] / times["ours compiled"]
+    for peer, ratios in _speeds(times, suite).items():
         cells[f"vs {peer}"] = ratios.map("{:.2f}x".format)
         cells.loc["geometric mean", f"vs {peer}"] = f"**{geometric_mean(ratios.dropna()):.2f}x**"
     return cells.fillna("").replace(["nan", "nanx"], "").to_markdown(disable_numparse=True)
@@ -35,7 +40,7 @@ def _chart(results: pd.DataFrame, path: Path) -> None:
     figure = Figure(figsize=(8, 1.5 + 0.24 * sum(map(len, times.values()))), layout="constrained")
     panels = figure.subplots(len(charted), sharex=True, squeeze=False, height_ratios=[*map(len, times.values())])
     for panel, (suite, peer) in zip(panels[:, 0], charted.items(), strict=True):
-        speed = (times[suite][peer] / times[suite]["ours compiled"])[::-1]
+        speed = _speeds(times[suite], suite)[peer][::-1]
         panel.bar_label(panel.barh(speed.index, speed), fmt="%.2fx", padding=2)
         panel.axvline(1, color="black", linewidth=1)
         panel.margins(x=0.1, y=0.02)

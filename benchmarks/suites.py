@@ -3,14 +3,19 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from . import conversion, gemm, models, ranking
+from . import conversion, gemm, models, ranking, softmax
 from .case import Case
 
 
 class Suite(NamedTuple):
     cases: Callable[[], Iterable[Case]]
     peers: tuple[str, ...]
-    """The columns that the table states our speed against."""
+    """The columns that the table states our speed against. "torch" is the faster of torch's."""
+    ours: tuple[str, ...] = ("ours compiled",)
+    """The slowest of these columns is our speed."""
+
+
+_BOTH = ("ours eager", "ours compiled")
 
 
 SUITES = {
@@ -41,6 +46,11 @@ SUITES = {
     "reorder": Suite(ranking.reorders, ("copy", "FBGEMM")),
     "reorder-cpu": Suite(ranking.reorders_on_cpu, ()),
     "bias": Suite(ranking.bias, ("copy",)),
-    "launch": Suite(lambda: [*gemm.launch_cost(), *conversion.launch_cost(), *ranking.launch_cost()], ()),
+    "softmax": Suite(lambda: softmax.forward(softmax.LISTED), ("copy", "torch"), _BOTH),
+    "softmax-drawn": Suite(lambda: softmax.forward(softmax.drawn_problems(1, 30)), ("copy", "torch"), _BOTH),
+    "softmax-small": Suite(lambda: softmax.forward(softmax.drawn_problems(2, 8, 0.25e6, 32e6)), ("torch",), _BOTH),
+    "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
+    "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),
+    "launch": Suite(lambda: [case for part in (gemm, conversion, ranking, softmax) for case in part.launch_cost()], ()),
     "models": Suite(models.cases, ("bf16", "torchao")),
 }

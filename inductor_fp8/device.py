@@ -16,6 +16,11 @@ class Gpu(NamedTuple):
         return self.capability[0] == 9
 
     @property
+    def can_overlap_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= (9, 0)
+
+    @property
     def has_fp8(self) -> bool:
         """Whether the hardware, and so Triton, has the FP8 types."""
         return self.capability >= (8, 9)

@@ -56,19 +56,19 @@ class EpilogueOverrides(TritonKernelOverrides):
         return f"tanh_without_branches({x})" if x.dtype == torch.float32 else TritonKernelOverrides.tanh(x)
 
 
-def _operations(nodes: Iterable[Any]) -> Counter[str]:
-    blocks = (block for node in nodes for block in (node._body.root_block, *node._body.subblocks.values()))
+def count_operations(bodies: Iterable[Any]) -> Counter[str]:
+    blocks = (block for body in bodies for block in (body.root_block, *body.subblocks.values()))
     return Counter(step.target for block in blocks for step in block.graph.nodes if step.op == "call_method")
 
 
 def is_heavy(nodes: Iterable[Any]) -> bool:
     """Whether the epilogue does more than a ReLU or a cast would, so that storing a tile takes a while."""
-    operations = _operations(nodes)
+    operations = count_operations(node._body for node in nodes)
     return operations["load"] > 1 or not operations.keys() <= _CHEAP or operations.total() > 8
 
 
 def _suits_hopper(gemm: Any, nodes: list[Any]) -> bool:
-    operations = _operations(nodes)
+    operations = count_operations(node._body for node in nodes)
     # A lookup asserts its bounds. With that call anywhere in a kernel, ptxas serialises the tensor cores and spills.
     if not operations.keys() <= KNOWN_OPERATIONS or any(node._body.indirect_vars for node in nodes):
         return False

@@ -37,16 +37,16 @@ class _SoftmaxKernel(prologue.PrologueKernel):
         result: ir.Buffer,
         inputs: Mapping[str, Any],
         programs: Any,
-        warps: int,
         operands: Sequence[Any],
         math: tuple[bool, bool],
-        launch: tuple[Any, ...],
+        compute_dtype: torch.dtype,
+        launch: softmax_plan.Arguments,
     ) -> None:
         self.operands, self._math, self._launch = operands, math, launch
-        self.compute_dtype = torch.promote_types(result.get_dtype(), torch.float32)
-        super().__init__(result, inputs, programs, warps)
+        self.compute_dtype = compute_dtype
+        super().__init__(result, inputs, programs, launch.warps, overlaps=launch.overlaps)
         # Contracted with a prologue's last product, x - peak would not be 0 at the peak, and for a large x far from it.
-        self.triton_meta = {"enable_fp_fusion": False}
+        self.triton_meta = {"enable_fp_fusion": False, "launch_pdl": launch.overlaps}
 
     def index_sizes(self) -> Sequence[sympy.Expr]:
         return self.operands[0].get_size()
@@ -55,17 +55,18 @@ class _SoftmaxKernel(prologue.PrologueKernel):
         return sympy_product(self.index_sizes()) + (1 << 20)  # the last tiles overhang
 
     def callbacks_source(self) -> str:
-        return self.load_source() + ("" if self._launch[0] == "summarise" else super().callbacks_source())
+        return self.load_source() + (
+            "" if self._launch.phase == "summarise" else self.store_source("POLICY: tl.constexpr")
+        )
 
     def body_source(self) -> str:
-        if self._launch[0] == "summarise":
+        if self._launch.phase == "summarise":
             output, partials = f"({self.gen_argdefs()},), None", self.args.output(self.output_node.get_name())
         else:
             output, partials = self.output_arguments(), "PARTIALS" if "PARTIALS" in self.inputs else "None"
-        constants = ", ".join(
-            [str(self._math), triton_type(self.compute_dtype), self.index_dtype, *map(repr, self._launch)]
-        )
-        return f"softmax_slices(({self.print(*self.index_sizes())}), {output}, {self.kernel_name}_load, {partials}, {constants})"
+        math = f"{self._math}, {triton_type(self.compute_dtype)}, {self.index_dtype}"
+        arguments = f"{output}, {self.kernel_name}_load, {partials}, {math}, {', '.join(map(repr, self._launch))}"
+        return f"softmax_slices(({self.print(*self.index_sizes())}), {arguments})"
 
 
 def _order_of_dims(x: Any, dim: int, whole: Sequence[prologue.Read]) -> list[int]:
@@ -94,8 +95,12 @@ def _plan(problem: softmax_plan.Problem, shape: Sequence[sympy.Expr], gpu: Gpu) 
         plan = softmax_plan.plan_dynamic(problem, gpu)
         for limit in softmax_plan.LENGTH_CLASSES:
             sizes.holds(sympy.Le(length, limit))  # so that the other side gets its own graph
-    if plan.phase == "looped":  # which leaves the GPU idle if there are few slices
-        sizes.holds(sympy.Ge(plan.tiles(outers, inners), gpu.multiprocessors // 2))
+    if plan.phase == "looped":  # which would leave the GPU idle if the slices became few
+        sizes.holds(
+            sympy.Ge(
+                plan.tiles(outers, inners), min(gpu.multiprocessors // 2, plan.tiles(problem.outers, problem.inners))
+            )
+        )
     return plan
 
 
@@ -116,25 +121,27 @@ def _lower(sources: Sequence[Any], dim: int, is_log: bool, dtype: torch.dtype) -
     itemsize = max([dtype.itemsize, *(read.buffer.get_dtype().itemsize for read in whole)])
     unit = _unit(shape[1] if shape[2] == 1 else shape[2])
     plan = _plan(softmax_plan.Problem(*map(sizes.hint, shape), itemsize, len(sources), unit), shape, gpu)
-    programs, math = plan.programs(shape[0], shape[2], gpu), (is_log, dtype.itemsize > 2)
+    shared = {
+        "programs": plan.programs(shape[0], shape[2]),
+        "operands": operands,
+        "math": (is_log, dtype.itemsize > 2),
+        "compute_dtype": torch.promote_types(dtype, torch.float32),
+    }
 
-    def launch(arguments: tuple[Any, ...], size: Sequence[Any], dtype: torch.dtype) -> Any:
+    def launch(arguments: softmax_plan.Arguments, size: Sequence[Any], dtype: torch.dtype) -> Any:
         given = dict(inputs)
-        kernel = functools.partial(
-            _SoftmaxKernel,
-            inputs=given,
-            programs=programs,
-            warps=plan.warps,
-            operands=operands,
-            math=math,
-            launch=arguments,
+        return emit(
+            lambda result: _SoftmaxKernel(result, given, launch=arguments, **shared), given, size, dtype, device=device
         )
-        return emit(kernel, given, size, dtype, device=device)
 
-    *first, last = plan.launches(unit)
+    *first, last = plan.launches(unit, gpu)
+    words, word_dtype = [sizes.in_integers(plan.partial_words(shape[0], shape[2]))], softmax_plan.word_dtype(dtype)
     if first:
-        words = [plan.partial_words(shape[0], shape[2])]
-        inputs["PARTIALS"] = in_memory(launch(first[0], words, torch.promote_types(dtype, torch.float32)))
+        inputs["PARTIALS"] = in_memory(launch(first[0], words, word_dtype))
+    elif plan.phase == "peers":
+        from inductor_fp8.kernels.peers import EMPTY  # imports Triton
+
+        inputs["PARTIALS"] = in_memory(lowering.full(words, EMPTY, dtype=word_dtype, device=device))
     return lowering.permute(lowering.view(launch(last, shape, dtype), ordered), [*map(order.index, range(len(size)))])
 
 

@@ -4,6 +4,7 @@ They arrive decomposed. The patterns run on the joint graph: after attention has
 partitioner, which may split a softmax between forward and backward.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,7 +27,13 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _CAST = prims.convert_element_type.default
 _SELECTIONS = (aten.gather.default, aten.index.Tensor, aten.slice.Tensor, aten.select.int, aten.embedding.default)
 _SCANS = (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
-_RESHAPES = (aten._unsafe_view.default, aten.clone.default, prims.fma.default, aten.copy.default)
+_UNTAGGED_POINTWISE = (
+    aten._unsafe_view.default,
+    aten.clone.default,
+    prims.fma.default,
+    aten.copy.default,
+    operator.getitem,
+)
 
 
 def _along(reduction: Any, x: Any) -> CallFunction:
@@ -70,7 +77,7 @@ def _is_reduction(node: Node) -> bool:
 
 def _fuses(node: Node) -> bool:
     is_view = getattr(node.target, "is_view", False)
-    return is_view or node.target in _RESHAPES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_view or node.target in _UNTAGGED_POINTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]], match: Match) -> Iterator[Node]:
@@ -143,8 +150,8 @@ def _should_take_over_gradient(match: Match, forward: CallFunction) -> bool:
     )
 
 
-def _replace(match: Match, operator: Any, *arguments: Any) -> None:
-    """With `operator(*arguments, dtype)`. Only a result that is wanted in 16 bits may use the fast exponential."""
+def _replace(match: Match, target: Any, *arguments: Any) -> None:
+    """With `target(*arguments, dtype)`. Only a result that is wanted in 16 bits may use the fast exponential."""
     result: Any = match.output_node()
     if (
         len(result.users) == 1
@@ -153,7 +160,7 @@ def _replace(match: Match, operator: Any, *arguments: Any) -> None:
     ):
         result = cast if _value(cast).dtype in FLOAT_DTYPES else result
     with match.graph.inserting_before(result):
-        ours = match.graph.call_function(operator, (*arguments, _value(result).dtype))
+        ours = match.graph.call_function(target, (*arguments, _value(result).dtype))
     result.replace_all_uses_with(ours, propagate_meta=True)
     if result is not match.output_node():
         match.graph.erase_node(result)

@@ -4,6 +4,7 @@ The generated module imports the function, so eager and compiled run one source.
 epilogue.
 """
 
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -115,12 +116,21 @@ class CallbackKernel(TritonTemplateKernel):
         )
 
     def callbacks_source(self) -> str:
+        return self.store_source()
+
+    def store_source(self, policy: str = "") -> str:
+        """`policy` declares a last parameter POLICY, the stores' eviction policy."""
         shape: Any = tuple(f"value.shape[{dim}]" for dim in range(len(self.indices)))
         store = self.store_output(list(self.indices), "value", "mask", val_shape=shape)
         # Inductor asks the L2 to keep whatever a template's epilogue loads, but a residual is read only once.
         write_store = self.render_hooks[store]
-        self.render_hooks[store] = lambda: write_store().replace("'evict_last'", "'evict_first'")
-        return self.callback_source("store", f"value = result.to({self.meta['ACC_TYPE']})\n    {store}", "result")
+        ending = ", mask, eviction_policy=POLICY)" if policy else ", mask)"
+        self.render_hooks[store] = lambda: re.sub(
+            r"(?m)(tl\.store\(.*), mask\)$", rf"\1{ending}", write_store().replace("'evict_last'", "'evict_first'")
+        )
+        return self.callback_source(
+            "store", f"value = result.to({self.meta['ACC_TYPE']})\n    {store}", "result", policy
+        )
 
     def render_source(self) -> PartialRender:
         definition, callbacks = self.def_kernel(*self.inputs), self.callbacks_source()

@@ -39,3 +39,10 @@ def test_the_ranking_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["rank", "--requests", "3", "--ads", "20"])
     runpy.run_path(str(ROOT / "examples" / "rank.py"), run_name="__main__")
     assert float(re.search(r"largest difference .*: (\S+)", capsys.readouterr().out)[1]) < 0.005
+
+
+def test_the_softmax_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["softmax", "--batch", "1", "--pixels", "64"])
+    runpy.run_path(str(ROOT / "examples" / "softmax.py"), run_name="__main__")
+    differences = re.findall(r"largest difference (\S+)", capsys.readouterr().out)
+    assert len(differences) == 2 and max(map(float, differences)) < 0.005

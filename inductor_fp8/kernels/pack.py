@@ -74,10 +74,13 @@ def _pack_piece(
     else:
         amax = _amax_bits(values)
         if PEERS > 1:
-            post(partials + piece, tl.max(amax, 0))
-            shared, arrived = wait_for(partials + tl.minimum(tl.arange(0, _MOST_PIECES), tl.cdiv(size, COLS) - 1))
+            post((partials + piece,), (tl.max(amax, 0),))
+            pieces = tl.arange(0, _MOST_PIECES)
+            shared, arrived = wait_for((partials + pieces,), pieces < tl.cdiv(size, COLS))
             amax = (
-                tl.max(shared, 0, keep_dims=True) if arrived else _amax_of_pieces(source, piece * 0, 1, size, COLS // 8)
+                tl.max(shared[0], 0, keep_dims=True)
+                if arrived
+                else _amax_of_pieces(source, piece * 0, 1, size, COLS // 8)
             )
     amax = tl.maximum(amax.to(tl.float32, bitcast=True), least, tl.PropagateNan.ALL)
     multiplier = tl.div_rn(FORMAT[0], amax + _AMAX_OFFSET)

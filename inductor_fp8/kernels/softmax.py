@@ -1,5 +1,6 @@
 """The eager launch of the softmax kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,9 +42,16 @@ def _load(
 
 @triton.jit
 def _store(
-    result: tl.tensor, outer: tl.tensor, reduced: tl.tensor, inner: tl.tensor, mask: tl.tensor, tensors: tl.tuple
+    result: tl.tensor,
+    outer: tl.tensor,
+    reduced: tl.tensor,
+    inner: tl.tensor,
+    mask: tl.tensor,
+    tensors: tl.tuple,
+    POLICY: tl.constexpr,
 ) -> None:
-    tl.store(tensors[2] + _offsets(outer, reduced, inner, tensors[1][-1], tensors[3]), result, mask)
+    offsets = _offsets(outer, reduced, inner, tensors[1][-1], tensors[3])
+    tl.store(tensors[2] + offsets, result, mask, eviction_policy=POLICY)
 
 
 @triton.jit(do_not_specialize=["outers"])
@@ -102,24 +110,26 @@ def prepare_softmax(
         for sizes, steps, stride, inner_sizes, inner_steps in folded
     )
     itemsize = max(dtype.itemsize, *(x.itemsize for x in sources))
-    config = softmax_plan.plan(softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit), gpu)
+    problem = softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit)
+    config = softmax_plan.plan(problem, gpu)
     index = index_dtype(max(outers, inners, (length + config.reduced * config.steps) * max(1, *strides)))
     arguments = (
         *(outers, length // along, inners // across, layouts),
         *(_constants(unit, across, along, across), _constants(is_log, dtype.itemsize > 2), index),
     )
-    programs = config.programs(outers, inners, gpu)
+    options = {"num_warps": config.warps, "launch_pdl": gpu.can_overlap_launches}
     launches = [
-        Launch(_softmax, programs, (*arguments, _constants(*step)), device, num_warps=config.warps)
-        for step in config.launches(unit)
+        Launch(_softmax, config.programs(outers, inners), (*arguments, _constants(*step)), device, **options)
+        for step in config.launches(unit, gpu)
     ]
     new_out = allocator(out.shape, dtype, device, out.stride())
-    words = (config.partial_words(outers, inners), torch.int64 if dtype == torch.float64 else torch.int32, device)
-    new_partials = allocator(words[:1], torch.promote_types(dtype, torch.float32), device)
+    words = config.partial_words(outers, inners), softmax_plan.word_dtype(dtype), device
+    new_partials = (
+        functools.partial(make_mailboxes, *words) if config.phase == "peers" else allocator(words[:1], *words[1:])
+    )
 
     def run(first: Tensor, second: Tensor | None = None) -> Tensor:
-        out = new_out()
-        partials = None if config.pieces == 1 else make_mailboxes(*words) if config.phase == "peers" else new_partials()
+        out, partials = new_out(), new_partials() if config.pieces > 1 else None
         for launch in launches:
             launch(first, second, out, partials)
         return out

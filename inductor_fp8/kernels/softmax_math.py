@@ -80,12 +80,6 @@ def accumulate(running: tl.tuple, tiles: tl.tuple, MATH: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def merge(first: tl.tuple, second: tl.tuple, MATH: tl.tuple) -> tl.tuple:
-    peak = tl.maximum(first[0], second[0])
-    return peak, first[1] * _exp(first[0] - peak, MATH, 0.0) + second[1] * _exp(second[0] - peak, MATH, 0.0)
-
-
-@triton.jit
 def combine(peaks: tl.tensor, totals: tl.tensor, MATH: tl.tuple) -> tl.tuple:
     """One summary from those along dim 1."""
     peak = tl.max(peaks, 1, keep_dims=True)

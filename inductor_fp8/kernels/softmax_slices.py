@@ -4,17 +4,21 @@ A tile is [OUTER, REDUCED, INNER]. A program holds STEPS of them along the slice
 power of two wastes few lanes. The phases are:
 
     whole      the slice fits in a span, and is read once
+    peers      each of PIECES programs holds a span of the slice, and they exchange summaries. It is read once
     looped     one program reads the slice twice, the second time from its end, which is still in the L2
-    peers      each program holds one tile of the slice, and they exchange summaries. It is read once
+    either     whole or looped, for a length that is only known when the kernel runs
     summarise  each of PIECES programs leaves a summary of its piece in `partials`,
     finish     and a second launch combines them and reads the piece again
+
+A `job` is (the slices' indices from `_locate`, the tensors that the callbacks take).
 """
 
 import triton
 import triton.language as tl
 
+from .intrinsics import let_next_kernel_start, wait_for_previous_kernel
 from .peers import post, wait_for
-from .softmax_math import accumulate, combine, empty_summary, merge, only_where, result_of, summarise
+from .softmax_math import accumulate, combine, empty_summary, only_where, result_of, summarise
 
 
 @triton.jit
@@ -42,23 +46,17 @@ def _locate(tile: tl.tensor, sizes: tl.tuple, TILE: tl.tuple, IS_ACROSS: tl.cons
 
 @triton.jit
 def _read(
-    where: tl.tuple,
-    tensors: tl.tuple,
-    load: tl.constexpr,
-    start: tl.tensor,
-    STEPS: tl.constexpr,
-    FULL: tl.constexpr,
-    POLICY: tl.constexpr,
+    job: tl.tuple, load: tl.constexpr, start: tl.tensor, STEPS: tl.constexpr, FULL: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tuple:
-    """The span from `start`, whose first FULL tiles lie within the slice."""
-    outer, lanes, inner, is_slice, length = where
+    """The span from `start`, whose first FULL tiles lie within the slice and so need no mask."""
+    outer, lanes, inner, is_slice, length = job[0]
     tiles = ()
     for step in tl.static_range(STEPS):
         reduced = start + step * lanes.shape[1] + lanes
         if step < FULL:
-            tiles += (load(outer, reduced, inner, is_slice, tensors, POLICY),)
+            tiles += (load(outer, reduced, inner, is_slice, job[1], POLICY),)
         else:
-            operands = load(outer, reduced, inner, is_slice & (reduced < length), tensors, POLICY)
+            operands = load(outer, reduced, inner, is_slice & (reduced < length), job[1], POLICY)
             # The program id is 0. A thread has only seven predicates: to reuse the load's, ptxas would wait for it.
             tiles += (only_where(reduced < length + tl.program_id(1), operands),)
     return tiles
@@ -66,54 +64,140 @@ def _read(
 
 @triton.jit
 def _write(
-    where: tl.tuple,
-    tensors: tl.tuple,
+    job: tl.tuple,
     store: tl.constexpr,
     start: tl.tensor,
     tiles: tl.tuple,
     summary: tl.tuple,
-    FULL: tl.constexpr,
     MATH: tl.tuple,
+    FULL: tl.constexpr,
+    POLICY: tl.constexpr,
+    first: tl.tensor = None,
 ) -> None:
-    outer, lanes, inner, is_slice, length = where
+    """Positions before `first` are left out."""
+    outer, lanes, inner, is_slice, length = job[0]
     for step in tl.static_range(len(tiles)):
         reduced = start + step * lanes.shape[1] + tl.arange(0, lanes.shape[1])[None, :, None]
         mask = is_slice if step < FULL else is_slice & (reduced < length)
-        store(result_of(tiles[step], summary, MATH), outer, reduced, inner, mask, tensors)
+        if first is not None:
+            mask &= reduced >= first
+        store(result_of(tiles[step], summary, MATH), outer, reduced, inner, mask, job[1], POLICY)
 
 
 @triton.jit
 def _in_one_read(
-    where: tl.tuple,
-    tensors: tl.tuple,
-    load: tl.constexpr,
-    store: tl.constexpr,
-    start: tl.tensor,
-    STEPS: tl.constexpr,
-    FULL: tl.constexpr,
-    MATH: tl.tuple,
+    job: tl.tuple, store: tl.constexpr, load: tl.constexpr, MATH: tl.tuple, STEPS: tl.constexpr, FULL: tl.constexpr
 ) -> None:
-    tiles = _read(where, tensors, load, start, STEPS, FULL, "")
-    _write(where, tensors, store, start, tiles, summarise(tiles, MATH), FULL, MATH)
+    start = tl.zeros((), job[0][0].dtype)
+    tiles = _read(job, load, start, STEPS, FULL, "")
+    _write(job, store, start, tiles, summarise(tiles, MATH), MATH, FULL, "")
 
 
 @triton.jit
-def _pairs(partials: tl.tensor, pieces: tl.tensor, INNER: tl.constexpr) -> tl.tensor:
-    return partials + (pieces * INNER + tl.arange(0, INNER)[None, None, :])[:, :, :, None] * 2 + tl.arange(0, 2)
+def _own_partials(partials: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr, INNER: tl.constexpr) -> tl.tuple:
+    """Where a piece's peaks and totals go. `partials` is [2, PIECES, INNER]."""
+    peaks = partials + piece * INNER + tl.arange(0, INNER)[None, None, :]
+    return peaks, peaks + PIECES * INNER
 
 
 @triton.jit
-def _combine_partials(
-    partials: tl.tensor, PIECES: tl.constexpr, REDUCED: tl.constexpr, INNER: tl.constexpr, MATH: tl.tuple
+def _combine_partials(words: tl.tuple, exists: tl.tensor, MATH: tl.tuple, COMPUTE: tl.constexpr) -> tl.tuple:
+    peaks = tl.where(exists, words[0].to(COMPUTE, bitcast=True), float("-inf"))
+    peak, total = combine(peaks, tl.where(exists, words[1].to(COMPUTE, bitcast=True), 0), MATH)
+    if peak.shape[2] == 1:  # scalars have no layout
+        peak, total = tl.max(peak), tl.sum(total)
+    return peak, total
+
+
+@triton.jit
+def _post_span(
+    job: tl.tuple,
+    load: tl.constexpr,
+    partials: tl.tensor,
+    piece: tl.tensor,
+    MATH: tl.tuple,
+    STEPS: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> tl.tuple:
-    """They are read in the shape of a tile. Otherwise Triton would move the tiles to their layout."""
-    running = empty_summary(tl.zeros((1, REDUCED, INNER), partials.dtype.element_ty))
-    for first in tl.static_range(0, PIECES, REDUCED):
-        pieces = first + tl.arange(0, REDUCED)[None, :, None]
-        peaks = partials + pieces * INNER + tl.arange(0, INNER)[None, None, :]
-        more = tl.load(peaks, pieces < PIECES, float("-inf")), tl.load(peaks + PIECES * INNER, pieces < PIECES, 0.0)
-        running = merge(running, more, MATH)
-    return combine(running[0], running[1], MATH)
+    """The last span overlaps the one before it, so that no load needs a mask."""
+    _, lanes, inner, _, length = job[0]
+    REDUCED: tl.constexpr = lanes.shape[1]
+    start = tl.minimum(piece * STEPS * REDUCED, length - STEPS * REDUCED)
+    tiles, own = _read(job, load, start, STEPS, STEPS, ""), ()
+    for step in tl.static_range(STEPS):
+        own += (only_where(lanes >= (piece * STEPS - step) * REDUCED - start, tiles[step]),)
+    post(_own_partials(partials, piece, PIECES, inner.shape[2]), summarise(own, MATH))
+    return start, own
+
+
+@triton.jit
+def _with_peers(
+    job: tl.tuple,
+    store: tl.constexpr,
+    load: tl.constexpr,
+    sharing: tl.tuple,
+    MATH: tl.tuple,
+    COMPUTE: tl.constexpr,
+    STEPS: tl.constexpr,
+    PIECES: tl.constexpr,
+) -> None:
+    partials, piece, everyone, exists = sharing
+    start, tiles = _post_span(job, load, partials, piece, MATH, STEPS, PIECES)
+    first = piece * STEPS * job[0][1].shape[1]
+    words, arrived = wait_for(everyone, exists)
+    if arrived:
+        _write(job, store, start, tiles, _combine_partials(words, exists, MATH, COMPUTE), MATH, STEPS, "", first)
+    else:
+        while not arrived:
+            for count in range(1, PIECES):
+                _post_span(job, load, partials, (piece + count) % PIECES, MATH, STEPS, PIECES)
+            words, arrived = wait_for(everyone, exists)
+        summary = _combine_partials(words, exists, MATH, COMPUTE)
+        for step in range(STEPS):  # read again, so that the tiles need no registers meanwhile
+            later = start + step * job[0][1].shape[1]
+            _write(job, store, later, _read(job, load, later, 1, 1, ""), summary, MATH, 1, "", first)
+
+
+@triton.jit
+def _in_two_reads(
+    job: tl.tuple,
+    store: tl.constexpr,
+    load: tl.constexpr,
+    sharing: tl.tuple,
+    MATH: tl.tuple,
+    COMPUTE: tl.constexpr,
+    STEPS: tl.constexpr,
+    PIECES: tl.constexpr,
+    PHASE: tl.constexpr,
+    WRITES: tl.constexpr,
+) -> None:
+    outer, lanes, inner, _, length = job[0]
+    SPAN: tl.constexpr = STEPS * lanes.shape[1]
+    piece, full_spans = sharing[1], length // SPAN
+    each = tl.cdiv(tl.cdiv(length, SPAN), PIECES)
+    first, last = piece * each, tl.minimum((piece + 1) * each, full_spans)
+    tail = piece * 0 + full_spans * SPAN
+    has_tail = (tail < length) & (full_spans // each == piece)
+    if PHASE == "finish":
+        words = tl.load(sharing[2][0], sharing[3]), tl.load(sharing[2][1], sharing[3])
+        summary = _combine_partials(words, sharing[3], MATH, COMPUTE)
+    else:
+        running = empty_summary(tl.zeros((outer + lanes + inner).shape, COMPUTE))
+        for span in range(first, last):
+            running = accumulate(running, _read(job, load, span * SPAN, STEPS, STEPS, ""), MATH)
+        if has_tail:
+            running = accumulate(running, _read(job, load, tail, STEPS, 0, ""), MATH)
+        summary = combine(running[0], running[1], MATH)
+    if PHASE == "summarise":
+        post(_own_partials(sharing[0], piece, PIECES, inner.shape[2]), summary)
+    else:
+        # Neither what is read again nor what is written should push the rest of the slice out of the L2.
+        if has_tail:
+            _write(job, store, tail, _read(job, load, tail, STEPS, 0, "evict_first"), summary, MATH, 0, WRITES)
+        for done in range(last - first):
+            start = (last - 1 - done) * SPAN
+            tiles = _read(job, load, start, STEPS, STEPS, "evict_first")
+            _write(job, store, start, tiles, summary, MATH, STEPS, WRITES)
 
 
 @triton.jit
@@ -126,6 +210,8 @@ def softmax_slices(
     MATH: tl.tuple,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
+    UNIT: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     PHASE: tl.constexpr,
     OUTER: tl.constexpr,
     REDUCED: tl.constexpr,
@@ -133,70 +219,32 @@ def softmax_slices(
     STEPS: tl.constexpr,
     WARPS: tl.constexpr,
     PIECES: tl.constexpr,
-    ROOM: tl.constexpr,
-    UNIT: tl.constexpr,
-    STAGES: tl.constexpr,
-    POLICY: tl.constexpr,
     IS_ACROSS: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> None:
     """`load(outer, reduced, inner, mask, tensors, eviction_policy)` gives a tile's operands, and
-    `store(result, outer, reduced, inner, mask, tensors)` takes its result."""
-    SPAN: tl.constexpr = STEPS * REDUCED
+    `store(result, outer, reduced, inner, mask, tensors, eviction_policy)` takes its result. UNIT is the widest vector
+    that they can move, and OVERLAPS says that the launch is a programmatic dependent one."""
+    if OVERLAPS:
+        wait_for_previous_kernel()
+        let_next_kernel_start()
     # The second launch runs backwards, and so starts on what the first left in the L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0) if PHASE == "finish" else tl.program_id(0)
     tile, piece = (program // PIECES).to(INDEX), (program % PIECES).to(INDEX)
-    where = _locate(tile, sizes, (OUTER, REDUCED, INNER), IS_ACROSS)
+    job = (_locate(tile, sizes, (OUTER, REDUCED, INNER), IS_ACROSS), tensors)
     if PIECES > 1:
-        partials += tile.to(tl.int64) * (2 * PIECES * INNER)
-        pieces = tl.arange(0, ROOM)[None, :, None]
-    if PHASE == "whole":
-        if STAGES == 1:
-            _in_one_read(where, tensors, load, store, piece, STEPS, STEPS - 1, MATH)
-        else:
-            count = (sizes[0] + OUTER - 1) // OUTER * ((sizes[2] + INNER - 1) // INNER)
-            for later in tl.range(tile, count, tl.num_programs(0), num_stages=STAGES):
-                there = _locate(piece + later, sizes, (OUTER, REDUCED, INNER), IS_ACROSS)
-                _in_one_read(there, tensors, load, store, piece, STEPS, STEPS - 1, MATH)
-    elif PHASE == "peers":
-        tiles = _read(where, tensors, load, piece * SPAN, STEPS, 0, "")
-        peak, total = summarise(tiles, MATH)
-        post(_pairs(partials, piece, INNER), tl.join(peak, total))
-        boxes = _pairs(partials, tl.minimum(pieces, PIECES - 1), INNER)
-        pairs, arrived = wait_for(boxes)
-        while not arrived:
-            pairs, arrived = wait_for(boxes)
-        peaks, totals = tl.split(pairs.to(COMPUTE, bitcast=True))
-        summary = combine(peaks, tl.where(pieces < PIECES, totals, 0), MATH)
-        _write(where, tensors, store, piece * SPAN, tiles, summary, 0, MATH)
-    elif PHASE == "either" and sizes[1] <= SPAN:
-        _in_one_read(where, tensors, load, store, piece, STEPS, 0, MATH)
+        # All summaries are read in the shape and the vectors of a tile, or Triton would move the tiles to their layout.
+        # The program id is 0, and hides any wider alignment.
+        partials += tile.to(tl.int64) * (2 * PIECES * INNER) + tl.program_id(1) * UNIT
+        pieces = tl.arange(0, REDUCED if INNER > 1 or 32 * WARPS < PIECES else 32 * WARPS)[None, :, None]
+        sharing = (partials, piece, _own_partials(partials, pieces, PIECES, INNER), pieces < PIECES)
     else:
-        spans, full_spans = (sizes[1] + SPAN - 1) // SPAN, sizes[1] // SPAN
-        each = (spans + PIECES - 1) // PIECES
-        first, last = piece * each, tl.minimum((piece + 1) * each, full_spans)
-        has_tail, tail = (full_spans < spans) & (full_spans // each == piece), piece * 0 + full_spans * SPAN
-        FIRST: tl.constexpr = "evict_last" if POLICY == 1 else ""
-        SECOND: tl.constexpr = "evict_first" if POLICY > 0 else ""
-        if PHASE == "finish":
-            # The program id is 0. It keeps these loads from being wider than those of the tiles.
-            summary = _combine_partials(partials + tl.program_id(1) * UNIT, PIECES, REDUCED, INNER, MATH)
-        else:
-            running = empty_summary(tl.zeros((OUTER, REDUCED, INNER), COMPUTE))
-            for span in tl.range(first, last, num_stages=STAGES):
-                running = accumulate(running, _read(where, tensors, load, span * SPAN, STEPS, STEPS, FIRST), MATH)
-            if has_tail:
-                running = accumulate(running, _read(where, tensors, load, tail, STEPS, 0, FIRST), MATH)
-            summary = combine(running[0], running[1], MATH)
-        if PHASE == "summarise":
-            own = partials + piece * INNER + tl.arange(0, INNER)[None, None, :]
-            tl.store(own, summary[0])
-            tl.store(own + PIECES * INNER, summary[1])
-        else:
-            if has_tail:
-                _write(
-                    where, tensors, store, tail, _read(where, tensors, load, tail, STEPS, 0, SECOND), summary, 0, MATH
-                )
-            for done in tl.range(last - first, num_stages=STAGES):
-                start = (last - 1 - done) * SPAN
-                tiles = _read(where, tensors, load, start, STEPS, STEPS, SECOND)
-                _write(where, tensors, store, start, tiles, summary, STEPS, MATH)
+        sharing = (piece, piece)
+    if PHASE == "whole":
+        _in_one_read(job, store, load, MATH, STEPS, STEPS - 1)
+    elif PHASE == "peers":
+        _with_peers(job, store, load, sharing, MATH, COMPUTE, STEPS, PIECES)
+    elif PHASE == "either" and sizes[1] <= STEPS * REDUCED:
+        _in_one_read(job, store, load, MATH, STEPS, 0)
+    else:
+        _in_two_reads(job, store, load, sharing, MATH, COMPUTE, STEPS, PIECES, PHASE, WRITES)

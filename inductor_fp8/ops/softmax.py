@@ -17,6 +17,8 @@ DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
 def _laid_out_like(like: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    if like.is_contiguous() and values.is_contiguous():
+        return values.to(dtype)
     return aten.copy(torch.empty_like(like, dtype=dtype), values)
 
 
@@ -29,9 +31,13 @@ def reference(x: Tensor, dim: int, dtype: torch.dtype | None = None, *, is_log: 
     return _laid_out_like(x, (torch.log_softmax if is_log else torch.softmax)(_wide(x), dim), x.dtype)
 
 
-def gradient_reference(grad: Tensor, y: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:
+def _gradient_formula(grad: Tensor, y: Tensor, dim: int, is_log: bool) -> Tensor:
     formula = aten._log_softmax_backward_data if is_log else aten._softmax_backward_data
-    return _laid_out_like(y, formula(_wide(grad), _wide(y), dim, _wide(y).dtype), dtype)
+    return formula(_wide(grad), _wide(y), dim, _wide(y).dtype)
+
+
+def gradient_reference(grad: Tensor, y: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:
+    return _laid_out_like(y, _gradient_formula(grad, y, dim, is_log), dtype)
 
 
 def _check_dim(x: Tensor, dim: int) -> None:
@@ -70,15 +76,10 @@ def _kernel(sources: tuple[Tensor, ...], dim: int, dtype: torch.dtype, is_log: b
 
 
 def _prepare(x: Tensor, dim: int, dtype: torch.dtype | None, *, is_log: bool) -> Function:
-    if dtype and not is_read_directly(x.dtype, dtype):
+    if dtype and x.dtype not in (*FLOAT_DTYPES, dtype):  # the kernel would not round fp64 or an integer as torch does
         return lambda x, *_: operators[is_log](x.to(dtype), dim)
     run = _kernel((x,), dim, dtype or x.dtype, is_log)
     return (lambda x, *_: run(x)) if run else functools.partial(reference, is_log=is_log)
-
-
-def is_read_directly(source: torch.dtype, dtype: torch.dtype) -> bool:
-    """Whether the kernel casts as torch does, which takes fp64 to 16 bits by way of fp32."""
-    return source in FLOAT_DTYPES or source == dtype
 
 
 def _prepare_gradient(grad: Tensor, y: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Function:
@@ -97,10 +98,11 @@ differentiate(gradient)
 
 def _define(name: str, is_log: bool) -> Any:
     def x_gradient(grad: Tensor, result: Tensor, dim: int, gradient_dtype: torch.dtype) -> Tensor:
+        if torch.is_grad_enabled():  # `create_graph`: torch's formula can be differentiated again
+            return _gradient_formula(grad, result, dim, is_log)
         # Like torch, round to the result's dtype before widening to that of `x`.
         dtype = gradient_dtype if result.dtype == torch.float32 and gradient_dtype in FLOAT_DTYPES else result.dtype
-        # With `create_graph`, the reference can be differentiated again.
-        return (gradient_reference if torch.is_grad_enabled() else gradient)(grad, result, dim, is_log, dtype)
+        return gradient(grad, result, dim, is_log, dtype)
 
     def in_fp32(x: Tensor, dim: int, dtype: torch.dtype | None) -> tuple[Any, ...]:
         return x, dim, dtype or (torch.float32 if x.dtype in FLOAT_DTYPES else None)
