@@ -82,7 +82,7 @@ class PrologueKernel(CallbackKernel):
             entry.set_name(name)
         with self.create_subgraph_body("<LOAD>", clear_cse=True):
             self.template_mask = "mask"
-            self.template_out_shape = tuple(f"xindex.shape[{dim}]" for dim in range(len(self.indices)))
+            self.template_out_shape = self.shape_of("xindex")
             values = [_trace(operand)([*map(sympy_index_symbol, self.indices)]) for operand in self.operands]
             self.codegen_body()
             self.cse.invalidate(OrderedSet())

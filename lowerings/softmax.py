@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -14,7 +15,7 @@ from torch._inductor.virtualized import V
 from inductor_fp8 import config
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import softmax_plan
-from inductor_fp8.layout import common_unit, is_empty, memory_order
+from inductor_fp8.layout import common_unit, is_empty, memory_order, power_of_two
 from inductor_fp8.ops import softmax
 from inductor_fp8.ops.library import with_all_arguments
 
@@ -51,8 +52,32 @@ class _SoftmaxKernel(prologue.PrologueKernel):
     def index_sizes(self) -> Sequence[sympy.Expr]:
         return self.operands[0].get_size()
 
+    def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
+        # Constant strides fold into an access only in 64 bits, which can halve the registers. But divisions cost
+        # more there, and an epilogue with several dims needs them.
+        is_static = all(size.is_number for size in self.index_sizes()[1:])
+        is_flat = all(len(node.get_ranges()[0]) <= 1 for node in self.epilogue)
+        return torch.int64 if is_static and is_flat else super().get_index_dtype_as_torch_dtype()
+
     def largest_index(self) -> sympy.Expr:
         return sympy_product(self.index_sizes()) + (1 << 20)  # the last tiles overhang
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        """Inductor would spread an operand that is constant along a tile's rows over the whole tile. Triton would give
+        that load a layout of its own, and move the other operands to it through shared memory."""
+        outers, length, inners = self.index_sizes()
+        positions = {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
+        if not positions <= {"outer"} | ({"reduced"} if inners != 1 else set()):
+            return super().load(name, index)
+        mask, along = f"(outer < {self.print(outers)})", "1"
+        if "reduced" in positions:
+            mask, along = f"({mask} & (reduced < {self.print(length)}))", "reduced.shape[1]"
+        with mock.patch.multiple(
+            self, template_mask=mask, template_out_shape=("outer.shape[0]", along, "outer.shape[2]")
+        ):
+            value = super().load(name, index)
+        value.shape = self.template_out_shape  # it broadcasts to that
+        return value
 
     def callbacks_source(self) -> str:
         return self.load_source() + (
@@ -120,8 +145,10 @@ def _lower(sources: Sequence[Any], dim: int, is_log: bool, dtype: torch.dtype) -
 
     itemsize = max([dtype.itemsize, *(read.buffer.get_dtype().itemsize for read in whole)])
     unit = _unit(shape[1] if shape[2] == 1 else shape[2])
-    plan = _plan(softmax_plan.Problem(*map(sizes.hint, shape), itemsize, len(sources), unit), shape, gpu)
-    shared = {
+    outers, length, inners = map(sizes.hint, shape)
+    problem = softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit)
+    plan = _plan(problem, shape, gpu)
+    shared: dict[str, Any] = {
         "programs": plan.programs(shape[0], shape[2]),
         "operands": operands,
         "math": (is_log, dtype.itemsize > 2),
@@ -134,7 +161,7 @@ def _lower(sources: Sequence[Any], dim: int, is_log: bool, dtype: torch.dtype) -
             lambda result: _SoftmaxKernel(result, given, launch=arguments, **shared), given, size, dtype, device=device
         )
 
-    *first, last = plan.launches(unit, gpu)
+    *first, last = plan.launches(problem, gpu)
     words, word_dtype = [sizes.in_integers(plan.partial_words(shape[0], shape[2]))], softmax_plan.word_dtype(dtype)
     if first:
         inputs["PARTIALS"] = in_memory(launch(first[0], words, word_dtype))
@@ -154,7 +181,8 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
         return False
     if length == 1 or config.takeover_everywhere:
         return length == 1
-    is_short_row = compat.hint_of(x.stride(dim)) == 1 and 32 <= length <= 1024 and length % 8 == 0
+    suits_inductor = length == power_of_two(length) or (length >= 256 and length % 8 == 0)
+    is_short_row = compat.hint_of(x.stride(dim)) == 1 and 16 <= length <= 1024 and suits_inductor
     return is_short_row or (isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS)
 
 

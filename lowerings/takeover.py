@@ -103,7 +103,7 @@ def _should_take_over(match: Match) -> bool:
     return (
         gpu.is_hopper
         and not free_unbacked_symbols((a, b))
-        and is_faster(_rows_to_expect(m), *map(compat.hint_of, (n, k)), per_tensor, call.fast_accumulation, gpu)
+        and is_faster(_rows_to_expect(m), compat.hint_of(n), compat.hint_of(k), per_tensor, call.fast_accumulation, gpu)
         and tuned_kernels_work(a.device)
     )
 

@@ -94,6 +94,9 @@ class CallbackKernel(TritonTemplateKernel):
     def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
         return self._index_dtype
 
+    def shape_of(self, tile: str) -> Any:
+        return tuple(f"{tile}.shape[{dim}]" for dim in range(len(self.indices)))
+
     def flat_index_source(self) -> str:
         strides = ir.FlexibleLayout.contiguous_strides(self.index_sizes())
         terms = (f"{name} * ({self.print(stride)})" for name, stride in zip(self.indices, strides, strict=True))
@@ -120,8 +123,7 @@ class CallbackKernel(TritonTemplateKernel):
 
     def store_source(self, policy: str = "") -> str:
         """`policy` declares a last parameter POLICY, the stores' eviction policy."""
-        shape: Any = tuple(f"value.shape[{dim}]" for dim in range(len(self.indices)))
-        store = self.store_output(list(self.indices), "value", "mask", val_shape=shape)
+        store = self.store_output(list(self.indices), "value", "mask", val_shape=self.shape_of("value"))
         # Inductor asks the L2 to keep whatever a template's epilogue loads, but a residual is read only once.
         write_store = self.render_hooks[store]
         ending = ", mask, eviction_policy=POLICY)" if policy else ", mask)"

@@ -157,9 +157,9 @@ def attention(q, k, v):
 @pytest.mark.native
 @pytest.mark.parametrize("is_training", [False, True])
 def test_attention_still_becomes_sdpa(device, is_training):
-    inputs = [torch.randn(2, 4, 128, 64, device=device).requires_grad_(is_training) for _ in range(3)]
+    inputs = [torch.randn(2, 4, 128, 64, device=device).bfloat16().requires_grad_(is_training) for _ in range(3)]
     result, code = compile_and_run(attention, *inputs)
-    torch.testing.assert_close(result, attention(*inputs), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(result, attention(*inputs), rtol=0.02, atol=0.02)
     assert "_scaled_dot_product_" in code and calls(code) == 0
 
 

@@ -127,7 +127,7 @@ def _apply_scales(
 def _matrix_arguments(x: Tensor, *other_sizes: int) -> tuple[Any, ...]:
     """M, K and the strides of `x`, and then the unit that K, the row strides and `other_sizes` are to be given in."""
     (m, k), (row_sizes, row_strides) = matrix_shape(x.shape), row_layout(x)
-    unit = common_unit(k, *row_strides, *other_sizes)
+    unit = common_unit(k, *row_strides, *other_sizes) if k < 2**31 else 1  # or the kernel's K would overflow
     return m, k // unit, row_sizes, tuple(stride // unit for stride in row_strides), x.stride(-1), unit
 
 

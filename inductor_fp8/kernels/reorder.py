@@ -12,10 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..device import Gpu
 from ..formats import FLOAT_DTYPES, INTEGER_DTYPES
 from ..layout import ceil_div, fold
 from ..reordering import Offsets, Reordering
 from .indexing import index_dtype, offset_of
+from .intrinsics import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
 from .launch import Launch, allocator
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -31,14 +33,18 @@ def _look_up(table: tl.tensor, layout: tl.tuple, slot: tl.tensor, most: tl.tenso
 
 
 @triton.jit
+def _first_slot(batch: tl.tensor, layout: tl.tuple, segment: tl.tensor) -> tl.tensor:
+    """Of the output."""
+    batch_layout, _, requests, table_stride, _, _ = layout
+    first_ad = _look_up(batch, batch_layout, segment % requests, table_stride).to(segment.dtype)
+    return segment // requests * table_stride + first_ad
+
+
+@triton.jit
 def _start_of(batch: tl.tensor, target: tl.tensor, layout: tl.tuple, segment: tl.tensor) -> tl.tensor:
     """In words of the output."""
-    batch_layout, target_layout, requests, table_stride, rows, row_words = layout
-    first_ad = _look_up(batch, batch_layout, segment % requests, table_stride).to(segment.dtype)
-    return (
-        _look_up(target, target_layout, segment // requests * table_stride + first_ad, rows).to(segment.dtype)
-        * row_words
-    )
+    _, target_layout, _, _, rows, row_words = layout
+    return _look_up(target, target_layout, _first_slot(batch, layout, segment), rows).to(segment.dtype) * row_words
 
 
 @triton.jit
@@ -134,6 +140,7 @@ def _reorder(
     IS_BROADCAST: tl.constexpr,
     WORD: tl.constexpr,
     INDEX: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     RUN: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
@@ -147,6 +154,15 @@ def _reorder(
     # Segment `tables * requests` is the rest of the output, which gets zeros.
     last = tables.to(INDEX) * requests
     layout = (batch_layout, target_layout, requests, table_stride, rows, row_words)
+
+    if OVERLAPS:
+        wait_for_previous_kernel()
+        let_next_kernel_start()
+    if target is not None:
+        # Together the programs fetch every segment's offset at once, so that the search finds them in the L2.
+        share = tl.program_id(0).to(INDEX) * tl.cdiv(last, tl.num_programs(0)) + tl.arange(0, _WAYS)
+        wanted = _first_slot(batch, layout, share)
+        prefetch_to_l2(target + wanted.to(tl.int64) * target_stride, (share < last) & (wanted < target_size))
 
     # Each step of a search waits for two loads, so it is wide and not binary.
     base = last * 0
@@ -210,7 +226,7 @@ def plan_runs(word_bytes: int) -> tuple[int, int]:
     return (1024 if word_bytes >= 4 else 512) // word_bytes, 2048 // word_bytes
 
 
-def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Callable[..., Tensor]:
+def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu) -> Callable[..., Tensor]:
     """The function takes `values` and `offsets`, and then a `parts.locate_parts` table if they lie in pieces."""
     device, dtype, shape = offsets.batch.device, values.dtype, (plan.rows, *values.shape[1:])
     word = _widest_word(values)
@@ -228,10 +244,17 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering) -> Calla
         *(size for table in offsets for size in ((1, 1) if table is None else (len(table), table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, len(values), plan.rows),
         *(ceil_div(segments.bit_length(), _WAY_BITS.value), plan.is_broadcast, _WORDS[word], index_dtype(2 * largest)),
-        *(run, cols),
+        *(gpu.can_overlap_launches, run, cols),
     )
     # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
-    launch = Launch(_reorder, ceil_div(words // run + segments + 1, _WAYS.value - 1), arguments, device, num_warps=1)
+    launch = Launch(
+        _reorder,
+        ceil_div(words // run + segments + 1, _WAYS.value - 1),
+        arguments,
+        device,
+        num_warps=1,
+        launch_pdl=gpu.can_overlap_launches,
+    )
 
     bits, is_exotic = INTEGER_DTYPES[values.itemsize], dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES.values())
     new_out = allocator(shape, dtype, device)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -22,7 +22,7 @@ from .softmax_slices import softmax_slices
 def _offsets(outer: tl.tensor, reduced: tl.tensor, inner: tl.tensor, layout: tl.tuple, UNITS: tl.tuple) -> tl.tensor:
     outer_sizes, outer_strides, stride, inner_sizes, inner_strides = layout
     start = offset_of(outer, outer_sizes, outer_strides) * UNITS[0] + offset_of(inner, inner_sizes, inner_strides)
-    return start + (reduced * (stride * UNITS[1])).to(tl.int64)
+    return start + (reduced * stride * UNITS[1]).to(tl.int64)
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _load(
     COMPUTE: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     first = tl.load(sources[0] + _offsets(outer, reduced, inner, layouts[0], tensors[3]), mask, eviction_policy=POLICY)
     if len(sources) == 1:  # torch's `dtype` argument rounds the input
-        operands = (first.to(out.dtype.element_ty).to(COMPUTE),)
+        operands: tl.tuple = (first.to(out.dtype.element_ty).to(COMPUTE),)
     else:
         offsets = _offsets(outer, reduced, inner, layouts[1], tensors[3])
         operands = (first.to(COMPUTE), tl.load(sources[1] + offsets, mask, eviction_policy=POLICY).to(COMPUTE))
@@ -71,7 +71,7 @@ def _softmax(
 ) -> None:
     """UNITS are those of the outer strides, the reduced stride, `length` and `inners`."""
     softmax_slices(
-        (outers, length * UNITS[2], inners * UNITS[3]),
+        (outers, tl.cast(length, INDEX) * UNITS[2], tl.cast(inners, INDEX) * UNITS[3]),
         ((first,) if second is None else (first, second), layouts, out, UNITS),
         _store,
         _load,
@@ -87,6 +87,26 @@ def _constants(*values: Any) -> tuple[Any, ...]:
     return tuple(map(tl.constexpr, values))
 
 
+class _Strides(NamedTuple):
+    """How one tensor is walked as [outer, reduced, inner]. The sizes are those that `offset_of` takes."""
+
+    outer_sizes: tuple[int, ...]
+    outer: tuple[int, ...]
+    reduced: int
+    inner_sizes: tuple[int, ...]
+    inner: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Tensor, dim: int) -> "_Strides":
+        outer_sizes, outer = fold(x.shape[:dim], x.stride()[:dim])
+        inner_sizes, inner = fold(x.shape[dim + 1 :], x.stride()[dim + 1 :])
+        return cls(outer_sizes[1:], outer, x.stride(dim) * (x.shape[dim] > 1), inner_sizes[1:], inner)
+
+    def in_units(self, outer_unit: int, reduced_unit: int) -> tuple[Any, ...]:
+        outer = tuple(step // outer_unit for step in self.outer)
+        return tuple(self._replace(outer=outer, reduced=self.reduced // reduced_unit))
+
+
 def prepare_softmax(
     sources: Sequence[Tensor], dim: int, dtype: torch.dtype, is_log: bool, gpu: Gpu
 ) -> Callable[..., Tensor]:
@@ -98,17 +118,11 @@ def prepare_softmax(
     shape = tensors[0].shape
     outers, length, inners = shape[:at].numel(), shape[at], shape[at + 1 :].numel()
 
-    folded = [
-        (*fold(shape[:at], x.stride()[:at]), x.stride(at) * (length > 1), *fold(shape[at + 1 :], x.stride()[at + 1 :]))
-        for x in tensors
-    ]
-    outer_strides, strides = [step for layout in folded for step in layout[1]], [layout[2] for layout in folded]
+    strided = [_Strides.of(x, at) for x in tensors]
+    outer_strides, strides = [step for each in strided for step in each.outer], [each.reduced for each in strided]
     unit = common_unit(*outer_strides, *((length,) if inners == 1 else (inners, *strides)))
     along, across = (unit, 1) if inners == 1 else (1, unit)
-    layouts = tuple(
-        (sizes[1:], tuple(step // unit for step in steps), stride // across, inner_sizes[1:], inner_steps)
-        for sizes, steps, stride, inner_sizes, inner_steps in folded
-    )
+    layouts = tuple(each.in_units(unit, across) for each in strided)
     itemsize = max(dtype.itemsize, *(x.itemsize for x in sources))
     problem = softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit)
     config = softmax_plan.plan(problem, gpu)
@@ -117,10 +131,16 @@ def prepare_softmax(
         *(outers, length // along, inners // across, layouts),
         *(_constants(unit, across, along, across), _constants(is_log, dtype.itemsize > 2), index),
     )
-    options = {"num_warps": config.warps, "launch_pdl": gpu.can_overlap_launches}
     launches = [
-        Launch(_softmax, config.programs(outers, inners), (*arguments, _constants(*step)), device, **options)
-        for step in config.launches(unit, gpu)
+        Launch(
+            _softmax,
+            config.programs(outers, inners),
+            (*arguments, _constants(*step)),
+            device,
+            num_warps=step.warps,
+            launch_pdl=step.overlaps,
+        )
+        for step in config.launches(problem, gpu)
     ]
     new_out = allocator(out.shape, dtype, device, out.stride())
     words = config.partial_words(outers, inners), softmax_plan.word_dtype(dtype), device

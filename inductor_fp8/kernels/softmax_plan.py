@@ -1,5 +1,6 @@
 """Chooses the softmax kernel's phase and tile. Pure functions of the sizes, fitted to an H100."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,10 @@ class Problem(NamedTuple):
     def weight(self) -> int:
         """The registers that one position takes."""
         return self.operands * max(1, self.itemsize // 4)
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.unit * self.itemsize >= 16
 
     @property
     def vector(self) -> int:
@@ -71,9 +76,12 @@ class Config(NamedTuple):
     def partial_words(self, outers: int, inners: int) -> int:
         return self.programs(outers, inners) * self.inner * 2
 
-    def launches(self, unit: int, gpu: Gpu) -> list[Arguments]:
+    def launches(self, problem: Problem, gpu: Gpu) -> list[Arguments]:
+        # An overlapped launch starts a program every 1.2 ns at best, in which DRAM moves about 4 KB.
+        moved = math.prod(problem[:4]) * (problem.operands + 1)
+        overlaps = gpu.can_overlap_launches and self.programs(problem.outers, problem.inners) <= 2048 + moved // 4096
         phases = ("summarise", "finish") if self.phase == "split" else (self.phase,)
-        return [Arguments(unit, gpu.can_overlap_launches, phase, *self[1:]) for phase in phases]
+        return [Arguments(problem.unit, overlaps, phase, *self[1:]) for phase in phases]
 
 
 def word_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -107,34 +115,39 @@ def _plan_rows(problem: Problem) -> Config | None:
     return _whole(problem, reduced, 1, problem.vector if padded > 512 else share, 1 if padded > 512 else 4)
 
 
-def _width(problem: Problem, aligned: int, unaligned: int) -> int:
-    """From bytes. Unaligned rows share a sector at each end with another program, and so want to be longer."""
-    is_aligned = problem.unit * problem.itemsize >= 16
-    return min(power_of_two(problem.inners), (aligned if is_aligned else unaligned) // problem.itemsize)
-
-
 def _plan_columns(problem: Problem) -> Config | None:
     # Few threads along the slice, since each reduces every one of its columns with the others.
-    padded = power_of_two(problem.length)
-    filling_a_sector = 32 // problem.itemsize // power_of_two(problem.inners)
-    reduced = min(padded, max(1 if problem.length * max(2, problem.weight) <= 48 else padded // 16, filling_a_sector))
+    padded, inners = power_of_two(problem.length), power_of_two(problem.inners)
+    sector = 32 // problem.itemsize
+    is_short = problem.length * max(2, problem.weight) <= 48
+    reduced = min(padded, max(1 if is_short else padded // 16, sector // inners))
     share = min(problem.vector, _at_most(64 // problem.weight // ceil_div(problem.length, reduced)))
-    inner = min(power_of_two(problem.inners), (128 if reduced == 1 else 256) * share // reduced)
-    if inner < _width(problem, 32, 128):
-        return None
-    inner = inner if reduced == 1 else min(inner, _width(problem, 256, 512))
-    return _whole(problem, reduced, inner, share, 4 if reduced == 1 else 1)
+    if reduced == 1:
+        return _whole(problem, 1, min(inners, 128 * share), share, 4)
+    # Unaligned rows share a sector at each end with another program, and so want to be longer.
+    narrowest, widest = (sector, 64) if problem.is_aligned else (4 * sector, 128)
+    for warps in (8, 16) if problem.is_aligned else (16,):
+        inner = min(inners, widest, 32 * warps * share // reduced)
+        if inner == inners or (inner >= narrowest and (warps == 8 or problem.length <= 1024)):
+            return _whole(problem, reduced, inner, share, 1)
+    return None
 
 
-def _streaming(problem: Problem, phase: str, warps: int, inner: int) -> Config:
-    """A config with one outer index to a program, and 32 registers of data to a thread."""
-    share = problem.vector if inner == 1 else min(4, problem.vector)
-    return Config(phase, 1, 32 * warps * share // inner, inner, 32 // problem.weight // share, warps)
+def _streaming(problem: Problem, phase: str, warps: int, share: int, held: int = 32) -> Config:
+    """A config with one outer index to a program, and `held` registers of data to a thread."""
+    inner = min(power_of_two(problem.inners), (64 if problem.is_aligned else 128) // problem.itemsize)
+    return Config(phase, 1, 32 * warps * share // inner, inner, held // problem.weight // share, warps)
 
 
 def _plan_peers(problem: Problem, gpu: Gpu) -> Config | None:
-    for warps in (4, 8):
-        config = _streaming(problem, "peers", warps, _width(problem, 128, 256))
+    if problem.inners <= 8:
+        share, sizes = problem.vector, [(4, 32), (8, 32)]
+        if math.prod(problem[:3]) <= 1 << 21:  # too few of the larger programs to fill the GPU
+            sizes.insert(0, (4, max(16, problem.weight * share)))
+    else:
+        share, sizes = min(4, problem.vector), [(8, 32), (8, 64)][:: -1 if problem.is_aligned else 1]
+    for warps, held in sizes:
+        config = _streaming(problem, "peers", warps, share, held)
         pieces = ceil_div(problem.length, config.reduced * config.steps)
         # They must all run at once. Each reads everyone's summaries, which must stay a small part of its work.
         if 1 < pieces <= min(config.reduced, 16 * warps, gpu.multiprocessors):
@@ -145,12 +158,12 @@ def _plan_peers(problem: Problem, gpu: Gpu) -> Config | None:
 def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
     # Few and large programs, so that the slices in flight fit in the L2.
     warps = 16 if problem.length * problem.itemsize * problem.operands <= 65536 or problem.inners > 1 else 32
-    looped = _streaming(problem, "looped", warps, _width(problem, 64, 128))
-    if looped.tiles(problem.outers, problem.inners) >= gpu.multiprocessors // 2:
+    looped = _streaming(problem, "looped", warps, problem.vector)
+    if looped.tiles(problem.outers, problem.inners) >= gpu.multiprocessors * 3 // 4:
         return looped
-    config = _streaming(problem, "split", 8, _width(problem, 64, 128))
+    config = _streaming(problem, "split", 8, problem.vector)
     spans = ceil_div(problem.length, config.reduced * config.steps)
-    wanted = min(spans, config.reduced, ceil_div(8 * gpu.multiprocessors, config.tiles(problem.outers, problem.inners)))
+    wanted = min(spans, config.reduced, ceil_div(4 * gpu.multiprocessors, config.tiles(problem.outers, problem.inners)))
     pieces = ceil_div(spans, ceil_div(spans, wanted))
     return config._replace(pieces=pieces) if pieces > 1 else looped
 
@@ -160,7 +173,11 @@ def _plan_whole(problem: Problem) -> Config | None:
 
 
 def plan(problem: Problem, gpu: Gpu) -> Config:
-    return _plan_whole(problem) or _plan_peers(problem, gpu) or _plan_two_reads(problem, gpu)
+    two_reads = _plan_two_reads(problem, gpu)
+    # Peers hold narrow columns at a low occupancy, which is slower than a second read from the L2.
+    stays_in_l2 = problem.inners > 8 and problem.is_aligned and problem.length * problem.operands <= 4096
+    peers = None if stays_in_l2 and two_reads.phase == "looped" else _plan_peers(problem, gpu)
+    return _plan_whole(problem) or peers or two_reads
 
 
 def plan_dynamic(problem: Problem, gpu: Gpu) -> Config:

@@ -50,9 +50,9 @@ def _read(
 ) -> tl.tuple:
     """The span from `start`, whose first FULL tiles lie within the slice and so need no mask."""
     outer, lanes, inner, is_slice, length = job[0]
-    tiles = ()
+    tiles: tl.tuple = ()
     for step in tl.static_range(STEPS):
-        reduced = start + step * lanes.shape[1] + lanes
+        reduced = start + lanes + step * lanes.shape[1]  # the constant last, so that it folds into the load
         if step < FULL:
             tiles += (load(outer, reduced, inner, is_slice, job[1], POLICY),)
         else:
@@ -77,10 +77,10 @@ def _write(
     """Positions before `first` are left out."""
     outer, lanes, inner, is_slice, length = job[0]
     for step in tl.static_range(len(tiles)):
-        reduced = start + step * lanes.shape[1] + tl.arange(0, lanes.shape[1])[None, :, None]
+        reduced = start + tl.arange(0, lanes.shape[1])[None, :, None] + step * lanes.shape[1]
         mask = is_slice if step < FULL else is_slice & (reduced < length)
-        if first is not None:
-            mask &= reduced >= first
+        if first is not None:  # the program id is 0, as in `_read`
+            mask &= lanes >= (first - start).to(tl.int32) + tl.program_id(1) - step * lanes.shape[1]
         store(result_of(tiles[step], summary, MATH), outer, reduced, inner, mask, job[1], POLICY)
 
 
@@ -123,9 +123,10 @@ def _post_span(
     _, lanes, inner, _, length = job[0]
     REDUCED: tl.constexpr = lanes.shape[1]
     start = tl.minimum(piece * STEPS * REDUCED, length - STEPS * REDUCED)
-    tiles, own = _read(job, load, start, STEPS, STEPS, ""), ()
+    tiles = _read(job, load, start, STEPS, STEPS, "")
+    own: tl.tuple = ()
     for step in tl.static_range(STEPS):
-        own += (only_where(lanes >= (piece * STEPS - step) * REDUCED - start, tiles[step]),)
+        own += (only_where(lanes >= (piece * STEPS * REDUCED - start).to(tl.int32) - step * REDUCED, tiles[step]),)
     post(_own_partials(partials, piece, PIECES, inner.shape[2]), summarise(own, MATH))
     return start, own
 
@@ -232,14 +233,15 @@ def softmax_slices(
     program = tl.num_programs(0) - 1 - tl.program_id(0) if PHASE == "finish" else tl.program_id(0)
     tile, piece = (program // PIECES).to(INDEX), (program % PIECES).to(INDEX)
     job = (_locate(tile, sizes, (OUTER, REDUCED, INNER), IS_ACROSS), tensors)
+    # (partials, this program's piece, where all pieces' summaries are, which of those exist)
     if PIECES > 1:
         # All summaries are read in the shape and the vectors of a tile, or Triton would move the tiles to their layout.
         # The program id is 0, and hides any wider alignment.
         partials += tile.to(tl.int64) * (2 * PIECES * INNER) + tl.program_id(1) * UNIT
         pieces = tl.arange(0, REDUCED if INNER > 1 or 32 * WARPS < PIECES else 32 * WARPS)[None, :, None]
-        sharing = (partials, piece, _own_partials(partials, pieces, PIECES, INNER), pieces < PIECES)
+        sharing: tl.tuple = (partials, piece, _own_partials(partials, pieces, PIECES, INNER), pieces < PIECES)
     else:
-        sharing = (piece, piece)
+        sharing = (piece, piece)  # only the piece is used
     if PHASE == "whole":
         _in_one_read(job, store, load, MATH, STEPS, STEPS - 1)
     elif PHASE == "peers":

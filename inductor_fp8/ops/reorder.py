@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..device import gpu_of
+from ..device import Gpu, gpu_of
 from ..formats import INTEGER_DTYPES
 from ..reordering import Offsets, Reordering
 from .checks import check_device, check_dtype
@@ -129,8 +129,8 @@ def _parse_values(
 parse_indices = functools.partial(_parse_values, "cat_ad_indices", 1)
 
 
-def _has_kernel(values: Tensor, plan: Reordering) -> bool:
-    return gpu_of(values.device) is not None and 0 not in (plan.tables, plan.requests, plan.rows, values.numel())
+def _gpu_for_kernel(values: Tensor, plan: Reordering) -> Gpu | None:
+    return None if 0 in (plan.tables, plan.requests, plan.rows, values.numel()) else gpu_of(values.device)
 
 
 def _fake(parse: Callable[..., Parsed], *args: Any) -> Tensor:
@@ -143,11 +143,11 @@ def _define(schema: str, parse: Callable[..., Parsed], pick: Callable[..., tuple
 
     def prepare(*args: Any) -> Function:
         values, offsets, plan = parse(*args)
-        if not _has_kernel(values, plan):
+        if (gpu := _gpu_for_kernel(values, plan)) is None:
             return lambda *args: reference(*pick(*args), plan)
         from ..kernels.reorder import prepare_reorder
 
-        reorder = prepare_reorder(values, offsets, plan)
+        reorder = prepare_reorder(values, offsets, plan, gpu)
         return lambda *args: reorder(*pick(*args))
 
     operator = define(schema, check=lambda *args: None, prepare=prepare, fake=functools.partial(_fake, parse))
@@ -187,12 +187,12 @@ def _parse_parts(source: Tensor, parts: list[Tensor], *rest: Any) -> Parsed:
 
 def _prepare_parts(*args: Any) -> Function:
     values, offsets, plan = _parse_parts(*args)
-    if not _has_kernel(values, plan) or not all(part.is_contiguous() for part in args[1]):
+    if (gpu := _gpu_for_kernel(values, plan)) is None or not all(part.is_contiguous() for part in args[1]):
         return lambda source, parts, *rest: indices(source, torch.cat(parts), *rest)
     from ..kernels.parts import locate_parts
     from ..kernels.reorder import prepare_reorder
 
-    reorder = prepare_reorder(torch.empty_like(values, device="meta"), offsets, plan)
+    reorder = prepare_reorder(torch.empty_like(values, device="meta"), offsets, plan, gpu)
     first = next(index for index, part in enumerate(args[1]) if len(part))
     return lambda source, parts, target, batch, *_: reorder(
         parts[first], Offsets(batch, source, target), locate_parts(parts, parts[first])
