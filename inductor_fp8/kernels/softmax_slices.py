@@ -79,8 +79,8 @@ def _write(
     for step in tl.static_range(len(tiles)):
         reduced = start + tl.arange(0, lanes.shape[1])[None, :, None] + step * lanes.shape[1]
         mask = is_slice if step < FULL else is_slice & (reduced < length)
-        if first is not None:  # the program id is 0, as in `_read`
-            mask &= lanes >= (first - start).to(tl.int32) + tl.program_id(1) - step * lanes.shape[1]
+        if first is not None:  # the program id is 0, as in `_read`, and its factor keeps the stores wide
+            mask &= lanes >= (first - start).to(tl.int32) + 8 * tl.program_id(1) - step * lanes.shape[1]
         store(result_of(tiles[step], summary, MATH), outer, reduced, inner, mask, job[1], POLICY)
 
 

@@ -1,5 +1,7 @@
 """Every kernel compiles, for each GPU that it is meant for, to the instructions that make it fast."""
 
+import re
+
 import pytest
 import torch
 from support import offline
@@ -105,3 +107,13 @@ def test_reorder_and_bias_add(compiled, capability, gpu):
     for kernel in compiled:
         assert_fits(kernel)
     assert "LDG.E.128" in offline.machine_code(compiled[-1])
+
+
+@pytest.mark.parametrize("gpu", [(8, 0), (9, 0)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 1000), (40, 128256), (1, 1 << 22), (2, 21, 1000), (1, 8192, 1000)], ids=str)
+def test_softmax_moves_whole_vectors(compiled, capability, gpu, shape):
+    capability(gpu)
+    fp8.softmax(torch.empty(shape, dtype=torch.bfloat16), 1)
+    for kernel in compiled:
+        assert_fits(kernel)
+        assert not re.search(r"(LDG|STG)\S*\.U16", offline.machine_code(kernel))

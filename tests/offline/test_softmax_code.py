@@ -32,7 +32,7 @@ def test_each_regime_is_taken_over_with_its_scale_and_cast(shape, phases, is_ali
     assert len(re.findall(r"empty_strided_cuda\(.*float(16|32)\)", code)) == 1, "the result, and no temporary"
     for kernel in offline.compile_kernels(code)[-len(phases) :]:
         machine_code = offline.machine_code(kernel)
-        assert "STL" not in machine_code and ("LDG.E.U16" not in machine_code) == is_aligned
+        assert "STL" not in machine_code and bool(re.search(r"(LDG|STG)\S*\.U16", machine_code)) != is_aligned
         assert not kernel.metadata.enable_fp_fusion
 
 
