@@ -38,6 +38,7 @@ class _SoftmaxKernel(prologue.PrologueKernel):
         result: ir.Buffer,
         inputs: Mapping[str, Any],
         programs: Any,
+        warps: int,
         operands: Sequence[Any],
         math: tuple[bool, bool],
         compute_dtype: torch.dtype,
@@ -45,7 +46,7 @@ class _SoftmaxKernel(prologue.PrologueKernel):
     ) -> None:
         self.operands, self._math, self._launch = operands, math, launch
         self.compute_dtype = compute_dtype
-        super().__init__(result, inputs, programs, launch.warps, overlaps=launch.overlaps)
+        super().__init__(result, inputs, programs, warps, overlaps=launch.overlaps)
         # Contracted with a prologue's last product, x - peak would not be 0 at the peak, and for a large x far from it.
         self.triton_meta = {"enable_fp_fusion": False, "launch_pdl": launch.overlaps}
 
@@ -57,7 +58,11 @@ class _SoftmaxKernel(prologue.PrologueKernel):
         # more there, and an epilogue with several dims needs them.
         is_static = all(size.is_number for size in self.index_sizes()[1:])
         is_flat = all(len(node.get_ranges()[0]) <= 1 for node in self.epilogue)
-        return torch.int64 if is_static and is_flat else super().get_index_dtype_as_torch_dtype()
+        return (
+            torch.int64
+            if is_static and is_flat and self._launch.phase in ("whole", "peers")
+            else super().get_index_dtype_as_torch_dtype()
+        )
 
     def largest_index(self) -> sympy.Expr:
         return sympy_product(self.index_sizes()) + (1 << 20)  # the last tiles overhang
@@ -150,6 +155,7 @@ def _lower(sources: Sequence[Any], dim: int, is_log: bool, dtype: torch.dtype) -
     plan = _plan(problem, shape, gpu)
     shared: dict[str, Any] = {
         "programs": plan.programs(shape[0], shape[2]),
+        "warps": plan.warps,
         "operands": operands,
         "math": (is_log, dtype.itemsize > 2),
         "compute_dtype": torch.promote_types(dtype, torch.float32),

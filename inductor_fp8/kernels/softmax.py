@@ -137,7 +137,7 @@ def prepare_softmax(
             config.programs(outers, inners),
             (*arguments, _constants(*step)),
             device,
-            num_warps=step.warps,
+            num_warps=config.warps,
             launch_pdl=step.overlaps,
         )
         for step in config.launches(problem, gpu)

@@ -66,7 +66,10 @@ def summarise(tiles: tl.tuple, MATH: tl.tuple) -> tl.tuple:
     """Of the slices in a tuple of tiles, each of which is a tuple of operands."""
     peak = tl.max(_peak(tiles), 1, keep_dims=True)
     peak = tl.zeros_like(peak) if len(tiles[0]) == 2 else tl.maximum(peak, empty_summary(peak)[0])
-    return peak, tl.sum(_total(tiles, peak, MATH), 1, keep_dims=True)
+    totals = _total(tiles, peak, MATH)
+    if MATH[1] and totals.shape[1] > 4:  # a thread adds its values one by one, where torch's warp adds them in pairs
+        totals = totals.to(tl.float64)
+    return peak, tl.sum(totals, 1, keep_dims=True).to(peak.dtype)
 
 
 @triton.jit
@@ -95,7 +98,8 @@ def result_of(operands: tl.tuple, summary: tl.tuple, MATH: tl.tuple) -> tl.tenso
     elif MATH[0]:
         result = operands[0] - peak - tl.log(total)
     else:
-        # Triton's fp32 division is approximate.
-        inverse = tl.div_rn(1.0, total) if MATH[1] and total.dtype == tl.float32 else 1 / total
-        result = _term(operands[0] - peak, MATH) * inverse
+        term, inverse = _term(operands[0] - peak, MATH), 1 / total
+        result = term * inverse
+        if MATH[1]:  # a Newton step, to the quotient that a true division would give
+            result = tl.fma(tl.fma(-result, total, term), inverse, result)
     return result

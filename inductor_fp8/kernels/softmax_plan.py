@@ -47,10 +47,9 @@ class Arguments(NamedTuple):
     reduced: int
     inner: int
     steps: int
-    warps: int
     pieces: int
     is_across: bool
-    writes: str
+    room: int
 
 
 class Config(NamedTuple):
@@ -63,7 +62,6 @@ class Config(NamedTuple):
     warps: int
     pieces: int = 1
     is_across: bool = False
-    writes: str = "evict_first"
 
     def tiles(self, outers: int, inners: int) -> int:
         if self.is_across:
@@ -81,7 +79,9 @@ class Config(NamedTuple):
         moved = math.prod(problem[:4]) * (problem.operands + 1)
         overlaps = gpu.can_overlap_launches and self.programs(problem.outers, problem.inners) <= 2048 + moved // 4096
         phases = ("summarise", "finish") if self.phase == "split" else (self.phase,)
-        return [Arguments(problem.unit, overlaps, phase, *self[1:]) for phase in phases]
+        room = max(power_of_two(self.pieces), self.reduced if self.inner > 1 else 32 * self.warps)
+        shape = (self.outer, self.reduced, self.inner, self.steps, self.pieces, self.is_across, room)
+        return [Arguments(problem.unit, overlaps, phase, *shape) for phase in phases]
 
 
 def word_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -120,10 +120,18 @@ def _plan_columns(problem: Problem) -> Config | None:
     padded, inners = power_of_two(problem.length), power_of_two(problem.inners)
     sector = 32 // problem.itemsize
     is_short = problem.length * max(2, problem.weight) <= 48
-    reduced = min(padded, max(1 if is_short else padded // 16, sector // inners))
+    run = 32 if problem.unit == 1 else sector  # contiguous values that a warp reads at a time
+    reduced = min(padded, max(1 if is_short else padded // 16, run // inners))
     share = min(problem.vector, _at_most(64 // problem.weight // ceil_div(problem.length, reduced)))
     if reduced == 1:
-        return _whole(problem, 1, min(inners, 128 * share), share, 4)
+        inner = min(inners, 128 * share)
+        while inner > 128 and -problem.inners % inner > problem.inners // 8:  # lanes idle in the last tile
+            inner //= 2
+        return _whole(problem, 1, inner, share, 4)
+    if reduced * inners <= 32:  # many tiny slices
+        return _whole(
+            problem, reduced, inners, max(share, _at_most(16 // problem.weight // ceil_div(problem.length, reduced))), 2
+        )
     # Unaligned rows share a sector at each end with another program, and so want to be longer.
     narrowest, widest = (sector, 64) if problem.is_aligned else (4 * sector, 128)
     for warps in (8, 16) if problem.is_aligned else (16,):
@@ -163,7 +171,9 @@ def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
         return looped
     config = _streaming(problem, "split", 8, problem.vector)
     spans = ceil_div(problem.length, config.reduced * config.steps)
-    wanted = min(spans, config.reduced, ceil_div(4 * gpu.multiprocessors, config.tiles(problem.outers, problem.inners)))
+    # Every program of the second launch reads all of the summaries.
+    most = max(config.reduced, min(4 * config.reduced, math.isqrt(problem.length * problem.itemsize // 64)))
+    wanted = min(spans, most, ceil_div(4 * gpu.multiprocessors, config.tiles(problem.outers, problem.inners)))
     pieces = ceil_div(spans, ceil_div(spans, wanted))
     return config._replace(pieces=pieces) if pieces > 1 else looped
 

@@ -34,8 +34,11 @@ def _locate(tile: tl.tensor, sizes: tl.tuple, TILE: tl.tuple, IS_ACROSS: tl.cons
         inner, is_slice = tl.zeros((1, 1, 1), tile.dtype), outer < sizes[0]
     else:
         across = (sizes[2] + INNER - 1) // INNER
-        outer = tile // across * OUTER + tl.arange(0, OUTER)[:, None, None]
-        inner = tile % across * INNER + tl.arange(0, INNER)[None, None, :]
+        outer, inner = tile // across * OUTER + tl.arange(0, OUTER), tile % across * INNER + tl.arange(0, INNER)
+        if OUTER > 1:  # after the contiguous dim, Triton deals threads along the first dims, and the outer is furthest
+            outer, inner = outer[None, None, :], inner[:, None, None]
+        else:
+            outer, inner = outer[:, None, None], inner[None, None, :]
         is_slice = tl.full((1, 1, 1), True, tl.int1)
         if OUTER > 1:
             is_slice &= outer < sizes[0]
@@ -170,7 +173,6 @@ def _in_two_reads(
     STEPS: tl.constexpr,
     PIECES: tl.constexpr,
     PHASE: tl.constexpr,
-    WRITES: tl.constexpr,
 ) -> None:
     outer, lanes, inner, _, length = job[0]
     SPAN: tl.constexpr = STEPS * lanes.shape[1]
@@ -194,11 +196,11 @@ def _in_two_reads(
     else:
         # Neither what is read again nor what is written should push the rest of the slice out of the L2.
         if has_tail:
-            _write(job, store, tail, _read(job, load, tail, STEPS, 0, "evict_first"), summary, MATH, 0, WRITES)
+            _write(job, store, tail, _read(job, load, tail, STEPS, 0, "evict_first"), summary, MATH, 0, "evict_first")
         for done in range(last - first):
             start = (last - 1 - done) * SPAN
             tiles = _read(job, load, start, STEPS, STEPS, "evict_first")
-            _write(job, store, start, tiles, summary, MATH, STEPS, WRITES)
+            _write(job, store, start, tiles, summary, MATH, STEPS, "evict_first")
 
 
 @triton.jit
@@ -218,14 +220,13 @@ def softmax_slices(
     REDUCED: tl.constexpr,
     INNER: tl.constexpr,
     STEPS: tl.constexpr,
-    WARPS: tl.constexpr,
     PIECES: tl.constexpr,
     IS_ACROSS: tl.constexpr,
-    WRITES: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> None:
     """`load(outer, reduced, inner, mask, tensors, eviction_policy)` gives a tile's operands, and
     `store(result, outer, reduced, inner, mask, tensors, eviction_policy)` takes its result. UNIT is the widest vector
-    that they can move, and OVERLAPS says that the launch is a programmatic dependent one."""
+    that they can move, and OVERLAPS says that the launch is a programmatic dependent one. ROOM is at least PIECES."""
     if OVERLAPS:
         wait_for_previous_kernel()
         let_next_kernel_start()
@@ -235,10 +236,10 @@ def softmax_slices(
     job = (_locate(tile, sizes, (OUTER, REDUCED, INNER), IS_ACROSS), tensors)
     # (partials, this program's piece, where all pieces' summaries are, which of those exist)
     if PIECES > 1:
-        # All summaries are read in the shape and the vectors of a tile, or Triton would move the tiles to their layout.
-        # The program id is 0, and hides any wider alignment.
+        # The summaries are read in vectors like a tile's, or Triton would move the tiles to their layout. The program
+        # id is 0, and hides any wider alignment.
         partials += tile.to(tl.int64) * (2 * PIECES * INNER) + tl.program_id(1) * UNIT
-        pieces = tl.arange(0, REDUCED if INNER > 1 or 32 * WARPS < PIECES else 32 * WARPS)[None, :, None]
+        pieces = tl.arange(0, ROOM)[None, :, None]
         sharing: tl.tuple = (partials, piece, _own_partials(partials, pieces, PIECES, INNER), pieces < PIECES)
     else:
         sharing = (piece, piece)  # only the piece is used
@@ -249,4 +250,4 @@ def softmax_slices(
     elif PHASE == "either" and sizes[1] <= STEPS * REDUCED:
         _in_one_read(job, store, load, MATH, STEPS, 0)
     else:
-        _in_two_reads(job, store, load, sharing, MATH, COMPUTE, STEPS, PIECES, PHASE, WRITES)
+        _in_two_reads(job, store, load, sharing, MATH, COMPUTE, STEPS, PIECES, PHASE)
