@@ -16,6 +16,7 @@ from torch._inductor.loop_body import LoopBody, MemoryUsageType
 from torch._inductor.utils import sympy_index_symbol, triton_type
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.functions import Identity
 
 from . import sizes
 from .epilogue import KNOWN_OPERATIONS, count_operations
@@ -46,8 +47,11 @@ def _can_inline(body: LoopBody) -> bool:
 
 
 def _loads(body: LoopBody) -> list[tuple[str, sympy.Expr]]:
-    entries = body.memory_usage[MemoryUsageType.LOAD]
-    return [(str(entry.buffer_name), body.indexing_exprs[entry.index_name]) for entry in entries]
+    """Buffer names and indices, without the wrappers with which a `cat` keeps its indices from being simplified."""
+    return [
+        (str(entry.buffer_name), body.indexing_exprs[entry.index_name].replace(Identity, lambda x: x))
+        for entry in body.memory_usage[MemoryUsageType.LOAD]
+    ]
 
 
 def pin(x: Any) -> tuple[Any, list[Read]]:
@@ -87,8 +91,8 @@ class PrologueKernel(CallbackKernel):
             self.codegen_body()
             self.cse.invalidate(OrderedSet())
             lines = self.body.getvalue().replace("'evict_last'", "POLICY")
-        wide = "".join(
-            f"tl.broadcast_to({value}, xindex.shape).to({triton_type(self.compute_dtype)}), " for value in values
-        )
-        body = textwrap.indent(f"{self.flat_index_source()}\n{lines}return {wide}", "    ").strip()
+        wide = triton_type(self.compute_dtype)
+        # By way of `where`, since a constant has another rank and `broadcast_to` would refuse it.
+        tiles = "".join(f"tl.where(tl.full(xindex.shape, True, tl.int1), {x}, 0).to({wide}), " for x in values)
+        body = textwrap.indent(f"{self.flat_index_source()}\n{lines}return {tiles}", "    ").strip()
         return self.callback_source("load", body, after="POLICY: tl.constexpr")

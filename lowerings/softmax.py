@@ -1,16 +1,17 @@
 """The lowering of the softmax operators to a template, into which pointwise work fuses on both sides."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
-from torch._inductor.utils import sympy_product, triton_type
+from torch._inductor.utils import convert_shape_to_inductor, sympy_product
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from inductor_fp8 import config
 from inductor_fp8.device import Gpu, gpu_of
@@ -19,9 +20,9 @@ from inductor_fp8.layout import common_unit, is_empty, memory_order, power_of_tw
 from inductor_fp8.ops import softmax
 from inductor_fp8.ops.library import with_all_arguments
 
-from . import compat, decompositions, prologue, sizes
+from . import decompositions, prologue, sizes
 from .arithmetic import define_internal, round_to
-from .template import emit, in_memory
+from .softmax_template import Job, emit_softmax
 
 MOST_READ_ACROSS = 256
 """Slices up to this long can be read along another dim than their own, from the L1, and so be transposed for free."""
@@ -29,79 +30,9 @@ MOST_READ_ACROSS = 256
 _FEWEST_ELEMENTS = 1 << 16
 
 
-class _SoftmaxKernel(prologue.PrologueKernel):
-    imports = "from inductor_fp8.kernels.softmax_slices import softmax_slices"
-    indices = ("outer", "reduced", "inner")
-
-    def __init__(
-        self,
-        result: ir.Buffer,
-        inputs: Mapping[str, Any],
-        programs: Any,
-        warps: int,
-        operands: Sequence[Any],
-        math: tuple[bool, bool],
-        compute_dtype: torch.dtype,
-        launch: softmax_plan.Arguments,
-    ) -> None:
-        self.operands, self._math, self._launch = operands, math, launch
-        self.compute_dtype = compute_dtype
-        super().__init__(result, inputs, programs, warps, overlaps=launch.overlaps)
-        # Contracted with a prologue's last product, x - peak would not be 0 at the peak, and for a large x far from it.
-        self.triton_meta = {"enable_fp_fusion": False, "launch_pdl": launch.overlaps}
-
-    def index_sizes(self) -> Sequence[sympy.Expr]:
-        return self.operands[0].get_size()
-
-    def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
-        # Constant strides fold into an access only in 64 bits, which can halve the registers. But divisions cost
-        # more there, and an epilogue with several dims needs them.
-        is_static = all(size.is_number for size in self.index_sizes()[1:])
-        is_flat = all(len(node.get_ranges()[0]) <= 1 for node in self.epilogue)
-        return (
-            torch.int64
-            if is_static and is_flat and self._launch.phase in ("whole", "peers")
-            else super().get_index_dtype_as_torch_dtype()
-        )
-
-    def largest_index(self) -> sympy.Expr:
-        return sympy_product(self.index_sizes()) + (1 << 20)  # the last tiles overhang
-
-    def load(self, name: str, index: sympy.Expr) -> Any:
-        """Inductor would spread an operand that is constant along a tile's rows over the whole tile. Triton would give
-        that load a layout of its own, and move the other operands to it through shared memory."""
-        outers, length, inners = self.index_sizes()
-        positions = {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
-        if not positions <= {"outer"} | ({"reduced"} if inners != 1 else set()):
-            return super().load(name, index)
-        mask, along = f"(outer < {self.print(outers)})", "1"
-        if "reduced" in positions:
-            mask, along = f"({mask} & (reduced < {self.print(length)}))", "reduced.shape[1]"
-        with mock.patch.multiple(
-            self, template_mask=mask, template_out_shape=("outer.shape[0]", along, "outer.shape[2]")
-        ):
-            value = super().load(name, index)
-        value.shape = self.template_out_shape  # it broadcasts to that
-        return value
-
-    def callbacks_source(self) -> str:
-        return self.load_source() + (
-            "" if self._launch.phase == "summarise" else self.store_source("POLICY: tl.constexpr")
-        )
-
-    def body_source(self) -> str:
-        if self._launch.phase == "summarise":
-            output, partials = f"({self.gen_argdefs()},), None", self.args.output(self.output_node.get_name())
-        else:
-            output, partials = self.output_arguments(), "PARTIALS" if "PARTIALS" in self.inputs else "None"
-        math = f"{self._math}, {triton_type(self.compute_dtype)}, {self.index_dtype}"
-        arguments = f"{output}, {self.kernel_name}_load, {partials}, {math}, {', '.join(map(repr, self._launch))}"
-        return f"softmax_slices(({self.print(*self.index_sizes())}), {arguments})"
-
-
 def _order_of_dims(x: Any, dim: int, whole: Sequence[prologue.Read]) -> list[int]:
     """That of the first tensor that is read whole for `x`, unless the graph expects another that costs nothing."""
-    expected = memory_order([compat.hint_of(stride) for stride in V.graph.current_node.meta["val"].stride()])
+    expected = memory_order([*map(sizes.hint, convert_shape_to_inductor(V.graph.current_node.meta["val"].stride()))])
     if not whole:
         return expected
     order, length = memory_order(whole[0].strides), sizes.hint(x.get_size()[dim])
@@ -126,56 +57,47 @@ def _plan(problem: softmax_plan.Problem, shape: Sequence[sympy.Expr], gpu: Gpu) 
         for limit in softmax_plan.LENGTH_CLASSES:
             sizes.holds(sympy.Le(length, limit))  # so that the other side gets its own graph
     if plan.phase == "looped":  # which would leave the GPU idle if the slices became few
-        sizes.holds(
-            sympy.Ge(
-                plan.tiles(outers, inners), min(gpu.multiprocessors // 2, plan.tiles(problem.outers, problem.inners))
-            )
-        )
+        fewest = min(gpu.multiprocessors // 2, plan.tiles(problem.outers, problem.inners))
+        sizes.holds(sympy.Ge(plan.tiles(outers, inners), fewest))
     return plan
 
 
+def _as_slices(x: Any, groups: Sequence[Sequence[int]]) -> Any:
+    """`x` with each group of its dims merged into one. Unlike a view, this is sure not to store `x`."""
+    size, load = x.get_size(), x.make_loader()
+
+    def load_merged(merged: Sequence[sympy.Expr]) -> Any:
+        index = {}
+        for position, dims in zip(merged, groups, strict=True):
+            for count, dim in enumerate(dims):
+                step = sympy_product(size[later] for later in dims[count + 1 :])
+                index[dim] = ModularIndexing(position, step, size[dim]) if count else FloorDiv(position, step)
+        return load([index[dim] for dim in range(len(size))])
+
+    shape = [sympy.sympify(sympy_product(size[dim] for dim in dims)) for dims in groups]
+    return ir.Pointwise.create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=load_merged, ranges=shape)
+
+
 def _lower(sources: Sequence[Any], dim: int, is_log: bool, dtype: torch.dtype) -> Any:
-    device, size = sources[0].get_device(), sources[0].get_size()
-    gpu, dim = gpu_of(device), dim % len(size)
+    size, gpu = sources[0].get_size(), gpu_of(sources[0].get_device())
     assert gpu is not None
+    dim %= len(size)
     sources, reads_of_each = zip(*map(prologue.pin, sources), strict=True)
     reads = [read for own in reversed(reads_of_each) for read in own]  # a gradient is laid out like y
     whole = [read for read in reads if sum(map(bool, read.strides)) == sum(extent != 1 for extent in size)]
-    buffers = {read.buffer.get_name(): read.buffer for read in reads}
-    inputs = {f"SOURCE_{index}": buffer for index, buffer in enumerate(buffers.values())}
     order = _order_of_dims(sources[-1], dim, whole)
-    ordered, at = [size[dim] for dim in order], order.index(dim)
-    shape = [sympy.sympify(sympy_product(part)) for part in (ordered[:at], [size[dim]], ordered[at + 1 :])]
-    operands = [lowering.view(lowering.permute(x, order), shape) for x in sources]
+    at = order.index(dim)
+    operands = [_as_slices(x, (order[:at], [dim], order[at + 1 :])) for x in sources]
 
+    shape = operands[0].get_size()
+    outers, length, inners = map(sizes.hint, shape)
     itemsize = max([dtype.itemsize, *(read.buffer.get_dtype().itemsize for read in whole)])
     unit = _unit(shape[1] if shape[2] == 1 else shape[2])
-    outers, length, inners = map(sizes.hint, shape)
     problem = softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit)
-    plan = _plan(problem, shape, gpu)
-    shared: dict[str, Any] = {
-        "programs": plan.programs(shape[0], shape[2]),
-        "warps": plan.warps,
-        "operands": operands,
-        "math": (is_log, dtype.itemsize > 2),
-        "compute_dtype": torch.promote_types(dtype, torch.float32),
-    }
-
-    def launch(arguments: softmax_plan.Arguments, size: Sequence[Any], dtype: torch.dtype) -> Any:
-        given = dict(inputs)
-        return emit(
-            lambda result: _SoftmaxKernel(result, given, launch=arguments, **shared), given, size, dtype, device=device
-        )
-
-    *first, last = plan.launches(problem, gpu)
-    words, word_dtype = [sizes.in_integers(plan.partial_words(shape[0], shape[2]))], softmax_plan.word_dtype(dtype)
-    if first:
-        inputs["PARTIALS"] = in_memory(launch(first[0], words, word_dtype))
-    elif plan.phase == "peers":
-        from inductor_fp8.kernels.peers import EMPTY  # imports Triton
-
-        inputs["PARTIALS"] = in_memory(lowering.full(words, EMPTY, dtype=word_dtype, device=device))
-    return lowering.permute(lowering.view(launch(last, shape, dtype), ordered), [*map(order.index, range(len(size)))])
+    job = Job(operands, is_log, dtype, _plan(problem, shape, gpu))
+    buffers = {read.buffer.get_name(): read.buffer for read in reads}
+    result = emit_softmax(job, list(buffers.values()), job.config.launches(problem, gpu))
+    return lowering.permute(lowering.view(result, [size[dim] for dim in order]), [*map(order.index, range(len(size)))])
 
 
 def is_left_to_inductor(x: Tensor, dim: int) -> bool:
@@ -188,7 +110,7 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
     if length == 1 or config.takeover_everywhere:
         return length == 1
     suits_inductor = length == power_of_two(length) or (length >= 256 and length % 8 == 0)
-    is_short_row = compat.hint_of(x.stride(dim)) == 1 and 16 <= length <= 1024 and suits_inductor
+    is_short_row = statically_known_true(x.stride(dim) == 1) and 16 <= length <= 1024 and suits_inductor
     return is_short_row or (isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS)
 
 

@@ -116,9 +116,14 @@ def _order(x: Any) -> list[int]:
     return [dim for dim in order if compat.hint_of(x.shape[dim]) > 1]
 
 
+def _has_options(match: Match) -> bool:
+    """Such as `alpha`, which a pattern overlooks."""
+    return any(node.kwargs for node in match.nodes)
+
+
 def _should_take_over(match: Match) -> bool:
     x, dims = _value(match.kwargs["x"]), match.kwargs["dims"]
-    if not config.takeover or len(dims) != 1 or x.dtype not in (torch.float32, torch.float64):
+    if not config.takeover or _has_options(match) or len(dims) != 1 or x.dtype not in (torch.float32, torch.float64):
         return False
     gpu, dim = gpu_of(x.device), dims[0]
     if gpu is None or free_unbacked_symbols(x) or is_left_to_inductor(x, dim) or _stock_fuses_more(match):
@@ -138,7 +143,9 @@ def _should_take_over(match: Match) -> bool:
 
 def _should_take_over_gradient(match: Match, forward: CallFunction) -> bool:
     grad, y = match.kwargs["grad"], match.kwargs["y"]
-    if not (isinstance(grad, Node) and isinstance(y, Node) and _has_shape(grad, _value(y).shape)):
+    if _has_options(match) or not (
+        isinstance(grad, Node) and isinstance(y, Node) and _has_shape(grad, _value(y).shape)
+    ):
         return False
     producer = forward.match(_before((_CAST, aten.alias.default), y))
     return (

@@ -85,7 +85,9 @@ class CallbackKernel(TritonTemplateKernel):
         raise NotImplementedError
 
     def print(self, *sizes: Any) -> str:
-        return ", ".join(texpr(self.rename_indexing(in_integers(size))) for size in sizes)
+        on_host = V.graph.sizevars.lookup_precomputed_size  # for a size that an interpolation scaled by a float
+        exact = (on_host(size) if size.has(sympy.Float) else size for size in map(in_integers, sizes))
+        return ", ".join(texpr(self.rename_indexing(size)) for size in exact)
 
     def output_arguments(self) -> str:
         """The device function's `output` and `store`."""
@@ -158,18 +160,19 @@ def emit(
     size: Sequence[sympy.Expr],
     dtype: torch.dtype,
     kind: type[TemplateResult] = TemplateResult,
-    device: torch.device | None = None,
+    inlined: Sequence[Any] = (),
 ) -> Any:
-    """Add a kernel to the graph, and return its contiguous result."""
+    """Add a kernel to the graph, and return its contiguous result. `inlined` are operands that it computes itself."""
 
     def make_renderer(result: ir.Buffer, hint_override: int | None = None) -> tuple[Any, Any]:
         kernel = make_kernel(result)
         return kernel, kernel.render_source
 
     nodes, renderer = list(inputs.values()), cast(Any, make_renderer)
-    return ir.TensorBox.create(
-        kind(ir.FixedLayout(device or nodes[0].get_device(), dtype, [*map(in_integers, size)]), nodes, renderer)
-    )
+    result = kind(ir.FixedLayout([*inlined, *nodes][0].get_device(), dtype, [*map(in_integers, size)]), nodes, renderer)
+    # So that the graph keeps, and passes in, the sizes and scalars that only they use.
+    result.subgraph_inps = [symbol for x in inlined for symbol in sorted(x.get_free_symbol_uses(), key=str)]
+    return ir.TensorBox.create(result)
 
 
 def in_memory(x: Any, size: Sequence[sympy.Expr] | None = None) -> Any:

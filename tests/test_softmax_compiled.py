@@ -51,6 +51,10 @@ PROLOGUES = {
     "padding": lambda x: F.pad(x, (1, 2)).softmax(-1),
     "view": lambda x: x[1:, :, 4:].flatten(1).softmax(1),
     "no tensor": lambda x: torch.arange(40, device=x.device).to(x.dtype).div(8).softmax(0),
+    "cat": lambda x: torch.cat([x, 2 * x[:, :3]], 1).softmax(1),
+    "a sink": lambda x: torch.cat([2 * x, x[0, 0, 0].expand(3, 10, 1)], -1).softmax(-1),
+    "padded scalar": lambda x: (x + F.pad(x[0, :1, :1], (0, 23))).softmax(-1) + F.pad(x[1, :1, :1].abs(), (23, 0)),
+    "constant": lambda x: torch.zeros_like(x).softmax(1) * x,
     "module": torch.nn.LogSoftmax(1),
     "in place": lambda x: x.copy_(x.softmax(1)),
     "used again": lambda x: (z := x.sigmoid()).softmax(1) + z,
@@ -61,9 +65,48 @@ PROLOGUES = {
 def test_prologues(kernel_device, name):
     x = random(3, 10, 24, device=kernel_device)
     expected = PROLOGUES[name](x.double())
-    result, code = compile_and_run(PROLOGUES[name], x)
+    with torch._inductor.config.patch(force_pointwise_cat=True):  # as on a GPU
+        result, code = compile_and_run(PROLOGUES[name], x)
     assert_within_contract(result, expected, cancellation=1 if name in ("boolean mask", "module") else 0)
     assert calls(code) == 1 and (code.count(".run(") == 1 or name in ("in place", "used again"))
+
+
+def test_a_scalar_that_only_the_prologue_uses(kernel_device):
+    def masked(x, counts):
+        return x.masked_fill(torch.arange(40, device=x.device) >= counts.max().item(), -torch.inf).softmax(-1)
+
+    x, counts = random(3, 40, device=kernel_device), torch.tensor([4, 29], device=kernel_device)
+    result, code = compile_and_run(masked, x, counts)
+    assert_within_contract(result, masked(x.double(), counts))
+    assert calls(code) == 1
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_size_that_depends_on_data(kernel_device, dim):
+    x = random(20, 40, device=kernel_device)
+    result, code = compile_and_run(lambda x: fp8.softmax(x[x[:, 0] > 0], dim), x)
+    assert_within_contract(result, x[x[:, 0] > 0].double().softmax(dim))
+    assert calls(code) >= 1
+
+
+@pytest.mark.gpu
+def test_a_size_that_an_interpolation_scaled():
+    def scores(x):
+        return F.interpolate(x, scale_factor=1.5).softmax(1)
+
+    compiled = torch.compile(scores, dynamic=True, fullgraph=True)
+    for shape in ((2, 5, 7, 9), (3, 5, 11, 21)):
+        x = random(*shape, device="cuda")
+        assert_within_contract(compiled(x), scores(x.double()))
+
+
+def test_a_lookalike_is_not_taken_over(device):
+    def lookalike(x):
+        shifted = x - x.amax(-1, keepdim=True)
+        return torch.sub(shifted, shifted.exp().sum(-1, keepdim=True).log(), alpha=2)
+
+    x = torch.randn(3, 40, device=device)
+    torch.testing.assert_close(torch.compile(lookalike)(x), lookalike(x))
 
 
 def test_a_lookup_is_computed_beforehand(kernel_device):

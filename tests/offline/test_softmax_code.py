@@ -75,3 +75,27 @@ def test_dynamic_rows_add_no_guard():
     code, guards = offline.generate(lambda x: x.softmax(1), meta(64, 128256), dynamic_rows=(0,))
     assert "'peers'" in code and len(offline.compile_kernels(code)) == 2
     assert all(guard.subs(dict.fromkeys(guard.free_symbols, rows)) for guard in guards for rows in (2, 10000))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, t: torch.cat([x, x * 2], 1).softmax(1),
+        lambda x, t: torch.cat([x * 2, t.expand(512, 1)], 1).softmax(1),
+        lambda x, t: torch.zeros_like(x).softmax(1) + x,
+        lambda x, t: (x / t).softmax(0) + F.pad(t.view(1, 1), (0, 1999)),
+    ],
+)
+def test_awkward_operands_compile(function):
+    code, _ = offline.generate(function, meta(512, 2000), meta())
+    assert "softmax_slices(" in code and offline.compile_kernels(code)
+
+
+def test_a_graph_partition_gets_the_size_that_only_the_prologue_uses():
+    def masked(cache, x):
+        return x.masked_fill(torch.arange(2000, device=x.device) >= cache.shape[0], -1e9).softmax(1)
+
+    with torch._inductor.config.patch({"triton.cudagraphs": True, "graph_partition": True}):
+        code, _ = offline.generate(masked, meta(700, 8), meta(512, 2000), dynamic_rows=(0,))
+    (size,) = re.findall(r"\.run\(.*\b(s\d+)\b", code)
+    assert re.search(rf"def partition_0\(args\):\n.*\b{size}\b.* = args", code)
