@@ -23,18 +23,29 @@ def _quantizes_whole_rows(features: Any) -> bool:
     return any(origin.target is divide_exactly for origin in origins)
 
 
+def _launch_with(kernel: Any, warps: int) -> None:
+    """Only once its body is written: told earlier that a program has one row, torch 2.11 fails on loads by row."""
+    write = kernel.codegen_kernel
+
+    def write_with_config(*args: Any, **kwargs: Any) -> str:
+        kernel.fixed_config = FixedTritonConfig({"XBLOCK": 1, "num_warps": warps})
+        return write(*args, **kwargs)
+
+    kernel.codegen_kernel = write_with_config
+
+
 def install() -> None:
     scheduling: Any = TritonScheduling
     create = scheduling.create_kernel_choices
 
     def create_kernels(self: Any, features: Any, arguments: Any, options: dict[str, Any]) -> Any:
-        if _quantizes_whole_rows(features):
-            warps = power_of_two(int(features.reduction_numel)) // _FOR_EACH_WARP
-            options = options | {
-                "override_persistent_reduction": True,
-                "override_cooperative_reduction": False,
-                "fixed_config": FixedTritonConfig({"XBLOCK": 1, "num_warps": warps}),
-            }
-        return create(self, features, arguments, options)
+        is_plain = list(arguments[0]) == ["x", "r0_"] and not options.get("mix_order_reduction")
+        if not (is_plain and _quantizes_whole_rows(features)):
+            return create(self, features, arguments, options)
+        on_chip = {"override_persistent_reduction": True, "override_cooperative_reduction": False}
+        kernels = create(self, features, arguments, options | on_chip)
+        for kernel in kernels:
+            _launch_with(kernel, power_of_two(int(features.reduction_numel)) // _FOR_EACH_WARP)
+        return kernels
 
     scheduling.create_kernel_choices = create_kernels

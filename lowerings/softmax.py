@@ -109,8 +109,7 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
         return False
     if length == 1 or config.takeover_everywhere:
         return length == 1
-    suits_inductor = length == power_of_two(length) or (length >= 256 and length % 8 == 0)
-    is_short_row = statically_known_true(x.stride(dim) == 1) and 16 <= length <= 1024 and suits_inductor
+    is_short_row = statically_known_true(x.stride(dim) == 1) and 16 <= length <= 1024 and length == power_of_two(length)
     return is_short_row or (isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS)
 
 

@@ -36,6 +36,14 @@ def test_reordering_is_taken_over_on_hopper_or_if_asked_for(device, monkeypatch,
         assert ("= torch.ops.fbgemm" not in code) == (everywhere or device == "cuda")
 
 
+@pytest.mark.gpu
+def test_a_broadcast_into_short_segments_is_left_to_fbgemm():
+    offsets, batch = torch.arange(9, dtype=torch.int32, device="cuda"), torch.tensor([0, 2, 4], device="cuda").int()
+    arguments = (offsets[:5], offsets[:4].long(), offsets, batch, 4, True, 8)
+    result, code = compile_and_run(lambda *args: FBGEMM.reorder_batched_ad_indices(*args), *arguments)
+    assert result.tolist() == [0, 0, 2, 2, 1, 1, 3, 3] and "= torch.ops.fbgemm" in code
+
+
 def test_the_off_switch(device, monkeypatch):
     monkeypatch.setattr(fp8.config, "takeover", False)
     arguments = recorded.load("lengths_2_bcast", device)

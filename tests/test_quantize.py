@@ -161,3 +161,14 @@ def test_past_two_to_the_31_elements(interface):
     assert_quantized(interface(fp8.quantize)(far_apart), by_the_contract(far_apart))
     del x, far_apart
     assert_same_bits(interface(fp8.dequantize)(q, scale)[-4:], (q[-4:].float() * scale[-4:]).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1536, 4096, 8192])
+def test_a_long_row_with_a_fused_producer_gives_eager_s_bytes(width):
+    def layer(heads, gain):
+        return fp8.quantize(heads.transpose(1, 2).flatten(2) * gain)
+
+    heads, gain = (torch.randn(size, device="cuda").bfloat16() for size in ((3, width // 128, 111, 128), (3, 111, 1)))
+    for result, expected in zip(torch.compile(layer)(heads, gain), layer(heads, gain), strict=True):
+        assert_same_bits(result, expected)

@@ -157,7 +157,6 @@ def _reorder(
 
     if OVERLAPS:
         wait_for_previous_kernel()
-        let_next_kernel_start()
     if target is not None:
         # Together the programs fetch every segment's offset at once, so that the search finds them in the L2.
         share = tl.program_id(0).to(INDEX) * tl.cdiv(last, tl.num_programs(0)) + tl.arange(0, _WAYS)
@@ -206,6 +205,8 @@ def _reorder(
         found = _take((start, begin, length, end), lane)
         mask = (vectors >= tl.maximum(found[0], low)) & (vectors + VECTOR <= tl.minimum(found[3], high))
         _copy((values, value_sizes, value_strides), out, found, vectors[:, None], mask[:, None], IS_BROADCAST, VECTOR)
+    if OVERLAPS:  # no sooner, or the next kernel's programs crowd onto the multiprocessors that finish first
+        let_next_kernel_start()
     found = _take((start, begin, length, end), tl.arange(0, 2 * _WAYS) % _WAYS)
     edges = tl.where(tl.arange(0, 2 * _WAYS) < _WAYS, found[0], found[3])[:, None]
     position = edges // VECTOR * VECTOR + tl.arange(0, VECTOR)[None, :]
@@ -221,9 +222,9 @@ def _widest_word(values: Tensor) -> int:
     return math.gcd(8, values.data_ptr(), values.shape[1] * values.itemsize, values.stride(0) * values.itemsize)
 
 
-def plan_runs(word_bytes: int) -> tuple[int, int]:
-    """(words in a run, words copied at a time). Narrow words take more loads, and so more programs."""
-    return (1024 if word_bytes >= 4 else 512) // word_bytes, 2048 // word_bytes
+def plan_runs(word_bytes: int, mean_segment_bytes: int) -> tuple[int, int]:
+    """(words in a run, words copied at a time). Short segments fill a program's numbers by themselves."""
+    return (1024 if word_bytes >= 4 and mean_segment_bytes < 1024 else 512) // word_bytes, 2048 // word_bytes
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu) -> Callable[..., Tensor]:
@@ -233,7 +234,7 @@ def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu
     row_words, merged = math.prod(shape[1:]) * values.itemsize // word, word // values.itemsize
     sizes, strides = fold((len(values), row_words), (values.stride(0) // merged, values.stride(-1)))
     segments, words = plan.tables * plan.requests, plan.rows * row_words
-    run, cols = plan_runs(word)
+    run, cols = plan_runs(word, words * word // segments)
     largest = max(
         words,
         segments * _WAYS.value,

@@ -173,7 +173,9 @@ def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
     spans = ceil_div(problem.length, config.reduced * config.steps)
     # Every program of the second launch reads all of the summaries.
     most = max(config.reduced, min(4 * config.reduced, math.isqrt(problem.length * problem.itemsize // 64)))
-    wanted = min(spans, most, ceil_div(4 * gpu.multiprocessors, config.tiles(problem.outers, problem.inners)))
+    tiles, wave = config.tiles(problem.outers, problem.inners), 2 * gpu.multiprocessors
+    programs = min(tiles * min(spans, most), 4 * wave)
+    wanted = max(1, (programs // wave * wave or programs) // tiles)  # a few programs more would take a wave more
     pieces = ceil_div(spans, ceil_div(spans, wanted))
     return config._replace(pieces=pieces) if pieces > 1 else looped
 

@@ -232,7 +232,11 @@ def softmax_slices(
         let_next_kernel_start()
     # The second launch runs backwards, and so starts on what the first left in the L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0) if PHASE == "finish" else tl.program_id(0)
-    tile, piece = (program // PIECES).to(INDEX), (program % PIECES).to(INDEX)
+    if PHASE == "summarise" or PHASE == "finish":  # neighbouring columns share sectors, and so run together
+        tiles = tl.num_programs(0) // PIECES
+        tile, piece = (program % tiles).to(INDEX), (program // tiles).to(INDEX)
+    else:
+        tile, piece = (program // PIECES).to(INDEX), (program % PIECES).to(INDEX)
     job = (_locate(tile, sizes, (OUTER, REDUCED, INNER), IS_ACROSS), tensors)
     # (partials, this program's piece, where all pieces' summaries are, which of those exist)
     if PIECES > 1:

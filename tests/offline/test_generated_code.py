@@ -131,6 +131,18 @@ def test_a_long_row_is_read_once_to_be_quantized():
     assert "for r0_offset" in offline.generate(lambda x: x / x.amax(1, True), meta(8192, 4096))[0], "others are stock's"
 
 
+@pytest.mark.parametrize("options", [{}, {"triton.use_block_ptr": True}, {"triton.multi_kernel": 1}], ids=str)
+def test_long_rows_are_quantized_after_any_producer(options):
+    def layer(table, ids, gain, heads):
+        normed = F.rms_norm(F.embedding(ids, table), (2048,))
+        return fp8.quantize(normed), fp8.quantize(heads.transpose(1, 2).flatten(2) * gain)
+
+    examples = meta(99, 2048), meta(2, 64, dtype=torch.int64), meta(2, 32, 1), meta(2, 16, 32, 128)
+    with torch._inductor.config.patch(options):
+        kernels = offline.compile_kernels(offline.generate(layer, *examples)[0])
+    assert kernels[-1].metadata.num_warps == 2
+
+
 def test_other_gpus(capability):
     capability((8, 9))
     code, _ = offline.generate(fp8.quantize, meta(64, 256))
