@@ -121,6 +121,12 @@ def _has_options(match: Match) -> bool:
     return any(node.kwargs for node in match.nodes)
 
 
+def _has_awkward_columns(x: Any, dim: int) -> bool:
+    """Unaligned rows are loaded value by value. On those we only beat Inductor for slices of middling length."""
+    length, inners = compat.hint_of(x.shape[dim]), compat.hint_of(x.stride(dim))
+    return inners > 8 and inners * x.itemsize % 16 != 0 and not 64 < length <= 4096
+
+
 def _should_take_over(match: Match) -> bool:
     x, dims = _value(match.kwargs["x"]), match.kwargs["dims"]
     if not config.takeover or _has_options(match) or len(dims) != 1 or x.dtype not in (torch.float32, torch.float64):
@@ -138,7 +144,7 @@ def _should_take_over(match: Match) -> bool:
     is_read_in_order = _order(source) == _order(x) or (
         length <= MOST_READ_ACROSS and compat.hint_of(source.stride(dim)) == 1
     )
-    return gpu.is_hopper and is_read_in_order and not may_grow
+    return gpu.is_hopper and is_read_in_order and not may_grow and not _has_awkward_columns(source, dim)
 
 
 def _should_take_over_gradient(match: Match, forward: CallFunction) -> bool:

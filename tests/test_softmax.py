@@ -42,7 +42,7 @@ def special_slices(length, dtype):
     return rows
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP32, marks=pytest.mark.native)], ids=str)
 @pytest.mark.parametrize("path", FORCED)
 def test_special_values_on_every_path(kernel_device, path, dtype):
     (_, length, inners), config = FORCED[path]
@@ -82,8 +82,11 @@ MIDDLE_DIMS = [
 
 
 @pytest.mark.parametrize(("shape", "dim"), [*(((13, n), -1) for n in LAST_DIMS), *MIDDLE_DIMS], ids=str)
-def test_shapes(device, shape, dim):
-    for dtype in (FP16, BF16, FP32):
+def test_shapes(request, device, shape, dim):
+    is_interpreted = request.config.getoption("mode") == "interpreter"
+    if is_interpreted and math.prod(shape) > 30000:
+        pytest.skip("slow in the interpreter")
+    for dtype in (FP16,) if is_interpreted else (FP16, BF16, FP32):
         x = logits(*shape, dtype=dtype, device=device).requires_grad_(dtype == FP16)
         y = check_forward(*PAIRS["softmax"], x, dim)
         if y.requires_grad:

@@ -23,6 +23,7 @@ def meta(*shape, dtype=torch.bfloat16):
         ((1, 1 << 24), ["summarise", "finish"], True),
         ((16, 21, 512, 512), ["whole"], True),
         ((4096, 2048, 3), ["whole"], False),
+        ((24, 1000, 1001), ["peers"], False),
     ],
     ids=str,
 )
@@ -44,6 +45,8 @@ LEFT_ALONE = {
     "one class": lambda x, labels: x.softmax(-1)[:, 0] * 2,
     "after a norm": lambda x, labels: F.layer_norm(x, x.shape[-1:]).softmax(-1),
     "beside an argmax": lambda x, labels: (x.softmax(-1), x.argmax(-1)),
+    "short unaligned columns": lambda x, labels: x[:, :8190].contiguous().view(-1, 24, 1365).softmax(1),
+    "long unaligned columns": lambda x, labels: x[:, :8190].contiguous().view(-1, 65).softmax(0),
     "transposed": lambda x, labels: x.T.softmax(-1),
 }
 
