@@ -40,8 +40,7 @@ class _GemmKernel(CallbackKernel):
         self._prefetches: list[str] = []
 
     def load(self, name: str, index: sympy.Expr) -> Any:
-        positions = {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
-        if positions in ({"xindex"}, {"rows", "cols"}):
+        if self.positions_in(index) in ({"xindex"}, {"rows", "cols"}):
             self._prefetches.append(f"prefetch_to_l2({self.args.input(name)} + ({self.print(index)}), mask)")
         return super().load(name, index)
 

@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.utils import sympy_product, triton_type
-from torch._inductor.virtualized import V
 
 from inductor_fp8.kernels import softmax_plan
 
@@ -58,7 +57,7 @@ class _SoftmaxKernel(PrologueKernel):
         """Inductor would spread an operand that is constant along a tile's rows over the whole tile. Triton would give
         that load a layout of its own, and move the other operands to it through shared memory."""
         outers, length, inners = self.index_sizes()
-        positions = {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
+        positions = self.positions_in(index)
         if self._load_mask or not positions <= ({"outer"} if inners == 1 else {"outer", "reduced"}):
             return super().load(name, index)
         mask, along = f"(outer < {self.print(outers)})", "1"

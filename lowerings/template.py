@@ -96,6 +96,10 @@ class CallbackKernel(TritonTemplateKernel):
     def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
         return self._index_dtype
 
+    def positions_in(self, index: sympy.Expr) -> set[str]:
+        """The names of the symbols that are not sizes."""
+        return {symbol.name for symbol in index.free_symbols - V.graph.sizevars.free_symbols()}
+
     def shape_of(self, tile: str) -> Any:
         return tuple(f"{tile}.shape[{dim}]" for dim in range(len(self.indices)))
 
