@@ -94,6 +94,14 @@ def _at_most(limit: int) -> int:
     return power_of_two(max(1, limit) + 1) // 2
 
 
+def _width_without_waste(inners: int, widest: int, narrowest: int) -> int:
+    """The widest tile that leaves few lanes idle at the end of a row."""
+    inner = min(power_of_two(inners), widest)
+    while inner > narrowest and -inners % inner > inners // 8:
+        inner //= 2
+    return inner
+
+
 def _whole(problem: Problem, reduced: int, inner: int, share: int, fewest_warps: int) -> Config:
     """Each thread gets `share` values of a tile, which takes several outer indices if one does not fill it."""
     warps = max(fewest_warps, reduced * inner // (32 * share))
@@ -116,6 +124,9 @@ def _plan_rows(problem: Problem) -> Config | None:
 
 
 def _plan_columns(problem: Problem) -> Config | None:
+    if problem.itemsize == 2 and problem.unit <= 2 and 16 < problem.length <= 64 and problem.inners > 64:
+        # A narrow load takes a whole register, so a thread that held its own column would leave few loads in flight.
+        return _whole(problem, 4 * problem.unit, 128, 2 * problem.unit, 1)
     # Few threads along the slice, since each reduces every one of its columns with the others.
     padded, inners = power_of_two(problem.length), power_of_two(problem.inners)
     sector = 32 // problem.itemsize
@@ -124,17 +135,14 @@ def _plan_columns(problem: Problem) -> Config | None:
     reduced = min(padded, max(1 if is_short else padded // 16, run // inners))
     share = min(problem.vector, _at_most(64 // problem.weight // ceil_div(problem.length, reduced)))
     if reduced == 1:
-        inner = min(inners, 128 * share)
-        while inner > 128 and -problem.inners % inner > problem.inners // 8:  # lanes idle in the last tile
-            inner //= 2
-        return _whole(problem, 1, inner, share, 4)
+        return _whole(problem, 1, _width_without_waste(problem.inners, 128 * share, 128), share, 4)
     if reduced * inners <= 32:  # many tiny slices
         return _whole(
             problem, reduced, inners, max(share, _at_most(16 // problem.weight // ceil_div(problem.length, reduced))), 2
         )
     # Unaligned rows share a sector at each end with another program, and so want to be longer.
     narrowest, widest = (sector, 64) if problem.is_aligned else (4 * sector, 128)
-    for warps in (8, 16) if problem.is_aligned else (16,):
+    for warps in (8, 16) if problem.unit == 8 else (16, 8) if problem.is_aligned else (16,):
         inner = min(inners, widest, 32 * warps * share // reduced)
         if inner == inners or (inner >= narrowest and (warps == 8 or problem.length <= 1024)):
             return _whole(problem, reduced, inner, share, 1)
@@ -163,16 +171,27 @@ def _plan_peers(problem: Problem, gpu: Gpu) -> Config | None:
     return None
 
 
+def _split_tile(problem: Problem) -> tuple[Config, int]:
+    """With the most pieces that it may have: every program of the second launch reads all of their summaries."""
+    column_bytes = problem.length * problem.itemsize
+    if problem.is_aligned or problem.inners <= 16:
+        config = _streaming(problem, "split", 8, problem.vector)
+        return config, max(config.reduced, min(4 * config.reduced, math.isqrt(column_bytes // 64)))
+    # Narrow loads need many more programs to keep DRAM busy.
+    warps, share = 4 if problem.itemsize == 2 else 8, min(2, problem.unit)
+    inner = _width_without_waste(problem.inners, 16 * warps, 32)
+    config = Config("split", 1, 32 * warps * share // inner, inner, 32 // problem.itemsize // problem.operands, warps)
+    return config, max(1, min(16384 // inner, math.isqrt(column_bytes // 16)))
+
+
 def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
     # Few and large programs, so that the slices in flight fit in the L2.
     warps = 16 if problem.length * problem.itemsize * problem.operands <= 65536 or problem.inners > 1 else 32
     looped = _streaming(problem, "looped", warps, problem.vector)
     if looped.tiles(problem.outers, problem.inners) >= gpu.multiprocessors * 3 // 4:
         return looped
-    config = _streaming(problem, "split", 8, problem.vector)
+    config, most = _split_tile(problem)
     spans = ceil_div(problem.length, config.reduced * config.steps)
-    # Every program of the second launch reads all of the summaries.
-    most = max(config.reduced, min(4 * config.reduced, math.isqrt(problem.length * problem.itemsize // 64)))
     tiles, wave = config.tiles(problem.outers, problem.inners), 2 * gpu.multiprocessors
     programs = min(tiles * min(spans, most), 4 * wave)
     wanted = max(1, (programs // wave * wave or programs) // tiles)  # a few programs more would take a wave more
