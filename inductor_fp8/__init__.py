@@ -1,6 +1,7 @@
 """Fast, accurate FP8 operators for `torch.compile`."""
 
 from . import config, inductor_hook
+from .checkpoints import load_pretrained, save_pretrained
 from .functional import (
     bias_add,
     cat_reorder_batched_ad_indices,
@@ -28,6 +29,7 @@ __all__ = [
     "convert",
     "dequantize",
     "linear",
+    "load_pretrained",
     "log_softmax",
     "pack_padded",
     "pack_rowwise",
@@ -35,6 +37,7 @@ __all__ = [
     "reorder_batched_ad_indices",
     "reorder_batched_ad_lengths",
     "reorder_batched_sequence_embeddings",
+    "save_pretrained",
     "scaled_mm",
     "softmax",
     "unpack_padded",

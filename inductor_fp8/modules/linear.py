@@ -74,6 +74,8 @@ class Linear(nn.Linear):
 
     fp8_weight: nn.Parameter
     weight_scale: nn.Parameter
+    input_scale: Tensor | None
+    """A buffer of one fp32 value that every input is quantized with, or None to compute scales from each input."""
     scheme: Scheme
     float_dtype: torch.dtype
     """The dtype that `.weight` shows. It follows `.to(dtype)`."""
@@ -104,6 +106,15 @@ class Linear(nn.Linear):
         layer.weight_scale, layer.fp8_weight, layer.float_dtype = weight.scale, weight.values, weight.float_dtype
         layer.out_features, layer.in_features = weight.values.shape
         layer.scheme, layer.is_transposed = scheme, is_transposed
+        layer._declare_input_scale()
+
+    def _declare_input_scale(self) -> None:
+        if not hasattr(self, "input_scale"):
+            self.register_buffer("input_scale", None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._declare_input_scale()  # older pickles have none
 
     def forward(self, input: Tensor) -> Tensor:
         return self.multiply(input, self.fp8_weight, self.weight_scale, self.bias)
@@ -111,7 +122,14 @@ class Linear(nn.Linear):
     def multiply(self, x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
         weight_block, input_block, _, amax_cap = self.scheme
         return linear(
-            x, weight, weight_scale, bias, weight_block=weight_block, input_block=input_block, amax_cap=amax_cap
+            x,
+            weight,
+            weight_scale,
+            bias,
+            weight_block=weight_block,
+            input_block=input_block,
+            input_scale=self.input_scale,
+            amax_cap=amax_cap,
         )
 
     def _dequantized(self) -> Tensor:
@@ -150,7 +168,7 @@ class Linear(nn.Linear):
         """`.to()`, `.half()` and their kin move the FP8 values and their scales, but never cast them."""
 
         def move(x: Tensor) -> Tensor:
-            if x is not self.fp8_weight and x is not self.weight_scale:
+            if x is not self.fp8_weight and x is not self.weight_scale and x is not self.input_scale:
                 return fn(x)
             probe = fn(torch.empty(0, dtype=x.dtype, device=x.device))
             return fn(x) if probe.dtype == x.dtype else x.to(probe.device)
@@ -189,6 +207,16 @@ class Linear(nn.Linear):
                     )
                     return
             state[own_key], state[scale_key] = state.pop(key), state[scale_key].float()
+        if (input_key := f"{prefix}input_scale") in state:
+            if state[input_key].numel() != 1 or self.scheme.input_block is None or self.scheme.amax_cap is not None:
+                error_msgs.append(
+                    f"`{input_key}` must be one value, for a layer with an `input_block` and no `amax_cap`, but has "
+                    f"shape {tuple(state[input_key].shape)}, and the layer has {self.scheme}."
+                )
+                return
+            if self.input_scale is None:
+                self.input_scale = self.weight_scale.new_empty(1)
+            state[input_key] = state[input_key].float().reshape(self.input_scale.shape)
         super()._load_from_state_dict(state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         if self.bias is not None:
             self.float_dtype = self.bias.dtype if local_metadata.get("assign_to_params_buffers") else self.float_dtype
