@@ -120,6 +120,7 @@ def write_config(layers: Mapping[str, Linear], ignore: Sequence[str]) -> dict[st
     """One group for each scheme among `layers`. `ignore` names the model's other linear layers."""
     groups: list[dict[str, Any]] = []
     members: list[dict[str, Linear]] = []
+    group: dict[str, Any]
     for name, layer in layers.items():
         group = {"weights": _write_weights(name, layer.scheme), "input_activations": _write_inputs(name, layer)}
         if group not in groups:
