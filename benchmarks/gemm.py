@@ -88,7 +88,7 @@ def _plain_candidates() -> dict[str, Function]:
     return candidates
 
 
-def _case(name: str, size: Size, make_inputs: Any, make_candidates: Any, expected: Function, tolerance: float) -> Case:
+def gemm_case(name: str, size: Size, make_inputs: Any, make_candidates: Any, expected: Function, tolerance: float) -> Case:
     m, n, k = size
     label = f"{m}x{n}x{k} {name}".strip()
     return Case(label, make_inputs, make_candidates, expected, tolerance, (m + n) * k + 2 * m * n, 2 * m * n * k)
@@ -96,7 +96,7 @@ def _case(name: str, size: Size, make_inputs: Any, make_candidates: Any, expecte
 
 def plain(sizes: list[Size]) -> Iterator[Case]:
     for size in sizes:  # the tolerance is bf16's, whose operands were never quantized
-        yield _case("", size, functools.partial(_inputs, size, with_floats=True), _plain_candidates, _exact, 0.04)
+        yield gemm_case("", size, functools.partial(_inputs, size, with_floats=True), _plain_candidates, _exact, 0.04)
 
 
 def _then(product: Function, epilogue: Function) -> Function:
@@ -114,7 +114,7 @@ def epilogues() -> Iterator[Case]:
     for size in MANY_ROWS:
         for name, epilogue in EPILOGUES.items():
             make_inputs = functools.partial(_inputs, size, with_other=name == "residual")
-            yield _case(
+            yield gemm_case(
                 name,
                 size,
                 make_inputs,
@@ -139,10 +139,10 @@ def takeovers() -> Iterator[Case]:
     short_k = [(m, n, 128 + k % 8192 // 1024 * 128) for m, n, k in drawn_sizes(5, 6, 65, 32768)]
     for size in [*drawn_sizes(4, 4, 1, 64, k_step=128), *short_k]:
         make_candidates = functools.partial(_takeover_candidates, True)
-        yield _case("row scales, fast", size, functools.partial(_inputs, size), make_candidates, _exact, 0.02)
+        yield gemm_case("row scales, fast", size, functools.partial(_inputs, size), make_candidates, _exact, 0.02)
     for size in drawn_sizes(6, 5, 1, 32, k_step=128):
         make_candidates = functools.partial(_takeover_candidates, False)
-        yield _case("tensor scales", size, functools.partial(_per_tensor_inputs, size), make_candidates, _exact, 0.005)
+        yield gemm_case("tensor scales", size, functools.partial(_per_tensor_inputs, size), make_candidates, _exact, 0.005)
 
 
 def launch_cost() -> Iterator[Case]:

@@ -32,12 +32,31 @@ def _mlp() -> nn.Module:
     return nn.Sequential(*(layer for pair in widths for layer in (nn.Linear(*pair), nn.ReLU())))
 
 
-def _build(architecture: Callable[[], nn.Module], change: Function = lambda model: None) -> Function:
+def _vit() -> nn.Module:
+    import transformers
+
+    return transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=4), add_pooling_layer=False)
+
+
+def _gpt2() -> nn.Module:
+    import transformers
+
+    return transformers.GPT2Model(transformers.GPT2Config(n_layer=4, use_cache=False))
+
+
+def _qwen() -> nn.Module:
+    import transformers
+
+    sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+    return transformers.Qwen2Model(transformers.Qwen2Config(**sizes, num_hidden_layers=4, vocab_size=1000, use_cache=False))
+
+
+def build(architecture: Callable[[], nn.Module], change: Function = lambda model: None) -> Function:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = architecture().bfloat16().eval()
     change(model)
-    return model if isinstance(model, nn.Sequential) else lambda ids: model(ids).last_hidden_state
+    return model if isinstance(model, nn.Sequential) else lambda x: model(x).last_hidden_state
 
 
 def _torchao(model: nn.Module) -> None:
@@ -46,28 +65,46 @@ def _torchao(model: nn.Module) -> None:
     quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
 
 
-def _candidates(architecture: Callable[[], nn.Module]) -> dict[str, Function]:
-    candidates = {"ours compiled": compiled(_build(architecture, fp8.convert)), "bf16": compiled(_build(architecture))}
-    if has_peer("torchao"):
-        quantized = _build(architecture, _torchao)
-        candidates |= {"torchao": compiled(quantized, takeover=False), "ours under torchao": compiled(quantized)}
+def _candidates(architecture: Callable[[], nn.Module], with_torchao: bool) -> dict[str, Function]:
+    converted = build(architecture, fp8.convert)
+    candidates = {
+        "ours compiled": compiled(converted),
+        "ours, takeover off": compiled(converted, takeover=False),
+        "bf16": compiled(build(architecture), takeover=False),
+    }
+    if with_torchao and has_peer("torchao"):
+        candidates["torchao"] = compiled(build(architecture, _torchao), takeover=False)
     return candidates
 
 
-def _tokens(*shape: int) -> tuple[Tensor]:
-    return (torch.randint(0, 999, shape, device="cuda"),)
+def _tokens(*shape: int) -> Function:
+    return lambda: (torch.randint(0, 999, shape, device="cuda"),)
 
 
-def cases() -> Iterator[Case]:
-    features = lambda: (torch.randn(16384, 1024, device="cuda", dtype=torch.bfloat16),)  # noqa: E731
-    for name, architecture, make_inputs in (
-        ("4 Llama-3-8B layers, 2x2048 tokens", _llama, functools.partial(_tokens, 2, 2048)),
-        ("4 Llama-3-8B layers, 16x1 tokens", _llama, functools.partial(_tokens, 16, 1)),
-        ("4 BERT-base layers, 128x128 tokens", _bert, functools.partial(_tokens, 128, 128)),
-        ("MLP 1024-2048-1024-512-256, 16384 rows", _mlp, features),
-    ):
-        expected = lambda x, architecture=architecture: _build(architecture)(x)  # noqa: E731
-        # Random weights amplify FP8's noise far more than trained ones. The weights alone overflow the L2.
-        yield Case(
-            name, make_inputs, functools.partial(_candidates, architecture), expected, 0.35, 1 << 30, has_limit=False
-        )
+def _floats(*shape: int) -> Function:
+    return lambda: (torch.randn(shape, device="cuda", dtype=torch.bfloat16),)
+
+
+TUNED = {
+    "4 Llama-3-8B layers, 2x2048 tokens": (_llama, _tokens(2, 2048)),
+    "4 Llama-3-8B layers, 16x1 tokens": (_llama, _tokens(16, 1)),
+    "4 BERT-base layers, 128x128 tokens": (_bert, _tokens(128, 128)),
+    "MLP 1024-2048-1024-512-256, 16384 rows": (_mlp, _floats(16384, 1024)),
+}
+UNTUNED = {
+    f"4 {name} layers, {batch}x{what}": (architecture, make_inputs(batch, *shape))
+    for name, architecture, what, make_inputs, shape in (
+        ("ViT-base", _vit, "197 patches", _floats, (3, 224, 224)),
+        ("GPT-2", _gpt2, "32 tokens", _tokens, (32,)),
+        ("Qwen2-1.5B", _qwen, "1 tokens", _tokens, (1,)),
+    )
+    for batch in (1, 8, 256)
+}
+
+
+def cases(models: dict[str, tuple[Function, Function]]) -> Iterator[Case]:
+    for name, (architecture, make_inputs) in models.items():
+        expected = lambda x, architecture=architecture: build(architecture)(x)  # noqa: E731
+        make_candidates = functools.partial(_candidates, architecture, with_torchao=models is TUNED)
+        # Random weights amplify FP8's noise far more than trained ones.
+        yield Case(name, make_inputs, make_candidates, expected, 0.35, 1 << 30, has_limit=False)

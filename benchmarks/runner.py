@@ -19,7 +19,7 @@ def _work(suites: list[str], worker: int, workers: int, all_compiled: Any, gpu: 
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
     cases = list(enumerate((suite, case) for suite in suites for case in SUITES[suite].cases()))
     # A model takes as long to compile as many operators, so it gets a process to itself if there are enough.
-    models = [entry for entry in cases if entry[1][0] == "models"] if workers > 8 else []
+    models = [entry for entry in cases if entry[1][0].startswith("models")][: max(0, workers - 3)]
     others = [entry for entry in cases if entry not in models]
     mine = [models[worker]] if worker < len(models) else others[worker - len(models) :: workers - len(models)]
     ready, rows = [], []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from . import conversion, gemm, models, ranking, softmax
+from . import conversion, gemm, models, ranking, schemes, softmax
 from .case import Case
 
 
@@ -40,6 +40,16 @@ SUITES = {
         ),
         ("_scaled_mm",),
     ),
+    "blocks": Suite(
+        lambda: schemes.blocks(
+            [*gemm.MANY_ROWS, *gemm.FEW_ROWS, *gemm.drawn_sizes(10, 3, 1, 64, 128), *gemm.drawn_sizes(11, 5, 65, 16384, 128)]
+        ),
+        ("row scales",),
+    ),
+    "weight-only": Suite(lambda: schemes.weight_only(gemm.FEW_ROWS[:4] + gemm.drawn_sizes(12, 6, 1, 16, 128)), ("bf16",)),
+    "weight-only-more-rows": Suite(
+        lambda: schemes.weight_only([(rows, 4096, 4096) for rows in (32, 64, 256, 4096)]), ("bf16", "stock compiled")
+    ),
     "takeover": Suite(gemm.takeovers, ("stock",)),
     "conversion": Suite(conversion.throughput, ("copy",)),
     "packed": Suite(ranking.packed, ("copy", "FBGEMM")),
@@ -52,5 +62,6 @@ SUITES = {
     "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
     "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),
     "launch": Suite(lambda: [case for part in (gemm, conversion, ranking, softmax) for case in part.launch_cost()], ()),
-    "models": Suite(models.cases, ("bf16", "torchao")),
+    "models": Suite(lambda: models.cases(models.TUNED), ("bf16", "torchao")),
+    "models-untuned": Suite(lambda: models.cases(models.UNTUNED), ("bf16",)),
 }

@@ -2,6 +2,7 @@
 
 from . import config, inductor_hook
 from .checkpoints import load_pretrained, save_pretrained
+from .explanation import explain
 from .functional import (
     bias_add,
     cat_reorder_batched_ad_indices,
@@ -28,6 +29,7 @@ __all__ = [
     "config",
     "convert",
     "dequantize",
+    "explain",
     "linear",
     "load_pretrained",
     "log_softmax",

@@ -11,10 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .formats import INTEGER_DTYPES
+
 Block = Sequence[int]
 WHOLE = -1
 PER_ROW = (1, WHOLE)
 PER_TENSOR = (WHOLE, WHOLE)
+GROUP = (1, 128)
+COMPUTED_KINDS: dict[tuple[int, ...], str] = {PER_ROW: "row", GROUP: "group"}
+"""The blocks whose scales a GEMM kernel can compute, with their `scale_kind`."""
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -69,7 +74,7 @@ def row_layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def aligned_copy(x: Tensor) -> Tensor:
     """`x` in fresh, contiguous memory, its rows padded with zeros to a multiple of 16."""
-    return F.pad(x.view(torch.uint8), (0, -x.shape[-1] % 16)).contiguous().view(x.dtype)
+    return F.pad(x.view(INTEGER_DTYPES[x.itemsize]), (0, -x.shape[-1] % 16)).contiguous().view(x.dtype)
 
 
 def block_counts(shape: Sequence[int], block: Block) -> tuple[int, int]:
@@ -98,6 +103,11 @@ def is_empty(x: Tensor) -> bool:
 def is_row_scaled(scale: Tensor, block: Block) -> bool:
     """Whether there is one scale per row or one in all, so that it can be applied after a product's sum."""
     return is_single(scale) or tuple(block) in (PER_ROW, PER_TENSOR)
+
+
+def scale_kind(scale: Tensor, block: Block) -> str | None:
+    """Where the GEMM kernels apply `scale`: "row" after the sum, "group" after each 128 of it. None if they cannot."""
+    return "row" if is_row_scaled(scale, block) else "group" if block[1] == GROUP[1] and block[0] > 0 else None
 
 
 def _within(matrix: Tensor, block: Block) -> Block:

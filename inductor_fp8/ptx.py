@@ -20,11 +20,26 @@ EXACT_QUOTIENT = (
 )
 """(x, divisor, reciprocal) -> x / divisor, correctly rounded unless the quotient is below 1e-30."""
 
+QUOTIENT_WITHIN_RANGE = (
+    "{ .reg .f32 x, guess, excess; mul.rn.f32 guess, $1, $3; neg.f32 x, $1; fma.rn.f32 excess, guess, $2, x;"
+    " neg.f32 excess, excess; fma.rn.f32 $0, excess, $3, guess; }"
+)
+"""(x, divisor, 1 / divisor) -> the same in half the instructions, if nothing overflows."""
+
 _ROUND_TO_FP8 = (
     "{{ .reg .b16 codes, low, high; .reg .b32 halves; cvt.rn.satfinite.{0}x2.f32 codes, $1, $1;"
     " cvt.rn.f16x2.{0}x2 halves, codes; mov.b32 {{low, high}}, halves; cvt.f32.f16 $0, low; }}"
 )
 ROUND_TO_E4M3, ROUND_TO_E5M2 = _ROUND_TO_FP8.format("e4m3"), _ROUND_TO_FP8.format("e5m2")
 """fp32 -> the nearest FP8 value, as fp32. On sm_89 Triton converts by way of fp16, which would round twice."""
+
+ROUND_TO_BF16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+
+E4M3_PAIR_TO_BF16 = (
+    "{ .reg .b16 low, high; .reg .b32 halves, first, second; cvt.rn.f16x2.e4m3x2 halves, $1;"
+    " mov.b32 {low, high}, halves; cvt.f32.f16 first, low; cvt.f32.f16 second, high;"
+    " prmt.b32 $0, first, second, 0x7632; }"
+)
+"""Triton's own converts each fp16 to bf16 on the slow unit that also computes exponentials."""
 
 FAST_RECIPROCAL = "rcp.approx.ftz.f32 $0, $1;"

@@ -12,10 +12,12 @@ def make_traceable() -> None:
 def install() -> None:
     """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
     from . import (
+        attention,
         cache_key,
         decompositions,
         epilogue,
         fbgemm,
+        fusion,
         gelu,
         gemm,
         lookup,
@@ -26,6 +28,6 @@ def install() -> None:
         unpack,
     )
 
-    operators = (epilogue, gemm, unpack, softmax, decompositions, reductions, lookup, gelu)
-    for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm):
+    operators = (epilogue, gemm, unpack, softmax, decompositions, reductions, lookup, gelu, fusion)
+    for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm, attention):
         extension.install()

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import decomposition, lowering
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
 from torch._library.utils import get_layout_constraint_tag
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
 from inductor_fp8.layout import Block, aligned_copy, matrix_shape
-from inductor_fp8.ops import bias_add, dequantize, linear, quantize, scaled_mm, unpack
+from inductor_fp8.ops import bias_add, linear, quantize, scaled_mm, unpack
 from inductor_fp8.ops.library import with_all_arguments
 from inductor_fp8.packed_format import buckets_for_unpacking, hfp8
 
@@ -31,15 +33,9 @@ def _cast_on_gpu(values: Tensor, dtype: torch.dtype) -> Tensor:
     return (values if gpu and gpu.capability >= (9, 0) else round_to(values, dtype)).to(dtype)
 
 
-def _quantize(x: Tensor, *recipe: Any) -> Any:
-    if not _inductor_has_fp8(x.device):
-        return NotImplemented
+def quantize_in_steps(x: Tensor, *recipe: Any) -> Any:
     on_gpu: dict[str, Any] = {"cast": _cast_on_gpu} if x.is_cuda else {}
     return quantize.reference(round_to(x, x.dtype), *recipe, divide=divide_exactly, **on_gpu)
-
-
-def _dequantize(q: Tensor, *arguments: Any) -> Any:
-    return dequantize.reference(q, *arguments) if _inductor_has_fp8(q.device) else NotImplemented
 
 
 def _needs_copy(x: Tensor) -> bool:
@@ -54,6 +50,13 @@ def _is_worth_aligning(m: Any, n: Any, k: Any, gpu: Gpu) -> bool:
     return isinstance(n, int) and isinstance(k, int) and gemm_plan.is_worth_aligning(rows, n, k, gpu)
 
 
+def _has_template(a: Tensor, b: Tensor, *scaling: Any) -> bool:
+    # Inductor drops the mask of a store to a constant address, so a template cannot have a one-element result.
+    return scaled_mm.has_kernel(a, b, *scaling) and not statically_known_true(
+        matrix_shape(a.shape)[0] * b.shape[0] == 1
+    )
+
+
 def _scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -66,8 +69,7 @@ def _scaled_mm(
 ) -> Any:
     scaling = (scale_a, scale_b, bias, block_a, block_b)
     gpu, m, (n, k) = gpu_of(a.device), matrix_shape(a.shape)[0], b.shape
-    # Inductor drops the mask of a store to a constant address, so a template cannot have a one-element result.
-    if not scaled_mm.has_kernel(a, b, scale_a, scale_b, block_a, block_b) or statically_known_true(m * n == 1):
+    if not _has_template(a, b, scale_a, scale_b, block_a, block_b):
         if not _inductor_has_fp8(a.device):
             return NotImplemented
         return round_to(scaled_mm.reference(a, b, *scaling, torch.float32), out_dtype).to(out_dtype)
@@ -77,10 +79,13 @@ def _scaled_mm(
     return NotImplemented  # `gemm` lowers it
 
 
-def _linear(x: Tensor, *arguments: Any) -> Any:
-    if not _inductor_has_fp8(x.device):
+def _linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, block: Block, *recipe: Any) -> Any:
+    is_weight_only = recipe[-1]
+    if not _inductor_has_fp8(x.device) or (is_weight_only and _has_template(x, weight, None, scale, block, block)):
         return NotImplemented
-    return linear.reference(x, *arguments, quantize=quantize.operator, multiply=scaled_mm.operator)
+    return linear.reference(
+        x, weight, scale, bias, block, *recipe, quantize=quantize.operator, multiply=scaled_mm.operator
+    )
 
 
 def _unpack_rowwise(packed: Tensor, forward: bool, out_dtype: torch.dtype) -> Any:
@@ -90,19 +95,41 @@ def _unpack_rowwise(packed: Tensor, forward: bool, out_dtype: torch.dtype) -> An
     return unpack.reference(packed, hfp8(forward), buckets_for_unpacking(packed.shape[-1], None), out_dtype)
 
 
-def register(operator: Any, decompose: Callable[..., Any]) -> None:
-    """Where `decompose` returns NotImplemented, the operator is lowered or, if it has no lowering, called."""
-    if operator not in lowering.lowerings:  # Inductor refuses to do this itself once there is a decomposition
+def _call_unless_lowered(operator: Any) -> None:
+    if operator not in lowering.lowerings:
         layout = lowering.tag_to_layout_constraint(get_layout_constraint_tag(operator, with_default=True))
         lowering.make_fallback(operator, layout_constraint=layout, warn=False)
+
+
+def register_late(operator: Any, decompose: Callable[..., Any], patterns: PatternMatcherPass) -> None:
+    """Leave an operator on FP8 values whole until `patterns` run."""
+    _call_unless_lowered(operator)
+
+    def can_decompose(match: Match) -> bool:
+        return _inductor_has_fp8(match.args[0].meta["val"].device)
+
+    @register_graph_pattern(CallFunctionVarArgs(operator), can_decompose, pass_dict=patterns)
+    def replace(match: Match, *arguments: Any) -> None:
+        nodes = [x for x in arguments if isinstance(x, Node)]
+
+        def on_tensors(*tensors: Tensor) -> Any:
+            given = iter(tensors)
+            return with_all_arguments(operator, decompose)(
+                *(next(given) if isinstance(x, Node) else x for x in arguments)
+            )
+
+        match.replace_by_example(on_tensors, nodes, run_functional_passes=False)
+
+
+def register(operator: Any, decompose: Callable[..., Any]) -> None:
+    """Where `decompose` returns NotImplemented, the operator is lowered or, if it has no lowering, called."""
+    _call_unless_lowered(operator)  # Inductor refuses to do this itself once there is a decomposition
     decomposition.decompositions[operator] = decompose
     decomposition.fast_random_decomps.cache_clear()
 
 
 def install() -> None:
     for operator, decompose in (
-        (quantize.operator, _quantize),
-        (dequantize.operator, _dequantize),
         (scaled_mm.operator, _scaled_mm),
         (linear.operator, _linear),
         (bias_add.operator, bias_add.reference),

@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from inductor_fp8 import ptx
 from inductor_fp8.device import gpu_of
-from inductor_fp8.ops import scaled_mm
+from inductor_fp8.ops import linear, scaled_mm
 
 from .arithmetic import define_pointwise, run_ptx
 
@@ -56,7 +56,7 @@ def _lower(x: Any, approximate: str, dtype: torch.dtype) -> Any:
 
 
 # One operator that ends in 16 bits: Inductor would cut so long an expression in two, at an fp32 temporary.
-_gelu = define_pointwise(
+operator = define_pointwise(
     "gelu(Tensor x, str approximate, ScalarType dtype) -> Tensor",
     lambda x, approximate, dtype: torch.nn.functional.gelu(x.float(), approximate=approximate).to(dtype),
     _lower,
@@ -64,7 +64,7 @@ _gelu = define_pointwise(
 
 
 def _patterns() -> list[tuple[Any, str]]:
-    mul, add = (functools.partial(CallFunction, operator) for operator in (aten.mul.Tensor, aten.add.Tensor))
+    mul, add = (functools.partial(CallFunction, target) for target in (aten.mul.Tensor, aten.add.Tensor))
     x = KeywordArg("x")
     # torch's decomposition multiplies, and Transformers' "gelu_new" calls pow.
     cubes = (mul(mul(x, x), x), CallFunction(aten.pow.Tensor_Scalar, x, 3.0))
@@ -79,7 +79,7 @@ def _is_sixteen_bit_epilogue(match: Match) -> bool:
     while getattr(source, "target", None) in _PASSING_ON:
         source = source.args[0]
     return (
-        getattr(source, "target", None) is scaled_mm.operator
+        getattr(source, "target", None) in (scaled_mm.operator, linear.operator)
         and gpu_of(source.meta["val"].device) is not None
         and match.output_node().meta["val"].dtype in _SIXTEEN_BITS
     )
@@ -87,7 +87,7 @@ def _is_sixteen_bit_epilogue(match: Match) -> bool:
 
 def _replace(approximate: str, match: Match, x: Node) -> None:
     dtype = match.output_node().meta["val"].dtype
-    match.replace_by_example(lambda x: _gelu(x, approximate, dtype), [x])
+    match.replace_by_example(lambda x: operator(x, approximate, dtype), [x])
 
 
 def install() -> None:

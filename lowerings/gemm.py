@@ -1,23 +1,38 @@
-"""The lowering of `scaled_mm` to the GEMM templates."""
+"""The lowering of `scaled_mm`, weight-only `linear` and fused chains to the GEMM templates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.utils import sympy_product
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
+from torch.utils._pytree import tree_map_only
 
 from inductor_fp8.device import gpu_of
 from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.kernels.gemm_plan import FEW_ROWS, MOST_TUNED_SIZE, Problem
-from inductor_fp8.layout import PER_ROW, PER_TENSOR, Block
-from inductor_fp8.ops import scaled_mm
-from inductor_fp8.ops.library import with_all_arguments
+from inductor_fp8.kernels.gemm_plan import FEW_ROWS, MOST_TUNED_SIZE
+from inductor_fp8.layout import COMPUTED_KINDS, ceil_div
+from inductor_fp8.ops import linear, quantize, scaled_mm
 
-from . import sizes
-from .gemm_template import Variants, emit_gemm
+from . import gemm_nodes, sizes
+from .decisions import layer_name
+from .gemm_launch import Gemm, Layer, Scale, Value
+from .gemm_template import PRODUCT, Job, emit_gemm
 from .template import call_eager, in_memory
+
+
+def _as_matrix(x: Any) -> Any:
+    return in_memory(x, [sympy_product(x.get_size()[:-1]), x.get_size()[-1]])
+
+
+def _as_vector(x: Any) -> Any:
+    return None if x is None else in_memory(x, [x.get_numel()])
+
+
+def _stored(scale: Scale) -> Scale:
+    return scale._replace(values=(_as_matrix if scale.kind == "group" else _as_vector)(scale.values))
 
 
 def _is_aligned(x: Any) -> bool:
@@ -31,37 +46,75 @@ def _is_aligned(x: Any) -> bool:
     )
 
 
-def _lower(
-    a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, block_a: Block, block_b: Block, out_dtype: torch.dtype
-) -> Any:
+def _run_steps(gemm: Gemm, shape: Sequence[sympy.Expr]) -> Any:
+    """Their last result, unrealised, over products that the kernel holds in registers."""
+
+    def product(number: int) -> Any:
+        return ir.Pointwise.create(
+            device=gemm.x.get_device(),
+            dtype=gemm.dtype,
+            inner_fn=lambda index: ops.load(f"{PRODUCT}{number}", sympy.Integer(0)),
+            ranges=shape,
+        )
+
+    values = {number: product(number) for number in range(len(gemm.layers))}
+    for step in gemm.steps:
+        args, kwargs = tree_map_only(
+            ir.TensorBox, lambda x: ir.TensorBox.create(in_memory(x)), (step.args, step.kwargs)
+        )
+        args, kwargs = tree_map_only(Value, lambda x: values[x.number], (args, kwargs), lambda x: isinstance(x, Value))
+        values[step.result] = lowering.lowerings[step.target](*args, **kwargs)
+    return list(values.values())[-1]
+
+
+def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
+    """Returns each layer's product, or the steps' result, or that quantized and its scale. `names` are for `explain`."""
     from inductor_fp8.kernels.trust import tuned_kernels_work  # imports Triton
 
-    device = a.get_device()
-    gpu = gpu_of(device)
-    is_row_scaled = all(
-        tuple(block) in (PER_ROW, PER_TENSOR) or scale.get_numel() == 1
-        for scale, block in ((scale_a, block_a), (scale_b, block_b))
-    )
-    if gpu is None or not gpu.has_fp8 or not is_row_scaled or 0 in (a.get_numel(), b.get_numel()):
-        return call_eager(scaled_mm.operator, a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
+    device, leading = gemm.x.get_device(), gemm.x.get_size()[:-1]
+    gpu, columns = gpu_of(device), gemm.columns(lambda weight: weight.get_size())
+    assert gpu is not None
+    layers = [Layer(_as_matrix(weight), _stored(scale), _as_vector(bias)) for weight, scale, bias in gemm.layers]
+    a, n = _as_matrix(gemm.x), sum(columns[-1])
+    is_aligned = all(map(_is_aligned, (a, *(layer.weight for layer in layers)))) and tuned_kernels_work(device)
+    if gemm.scale.kind.startswith("own ") and not is_aligned:
+        kind = gemm.scale.kind.removeprefix("own ")
+        block = next(block for block in COMPUTED_KINDS if COMPUTED_KINDS[block] == kind)
+        q, scale = call_eager(quantize.operator, gemm.x, block, torch.float8_e4m3fn, None, gemm.scale.cap)
+        return lower(gemm._replace(x=q, scale=Scale(kind, scale)), names)
 
-    leading = a.get_size()[:-1]
-    a, b = (in_memory(x, [sympy_product(x.get_size()[:-1]), x.get_size()[-1]]) for x in (a, b))
-    (m, k), n = a.get_size(), b.get_size()[0]
-    is_aligned = _is_aligned(a) and _is_aligned(b) and tuned_kernels_work(device)
+    m, k = a.get_size()
     sizes.is_multiple(n, 16)  # once known, it lets the stores be wide
-    problem = Problem(sizes.hint(m), sizes.hint(n), sizes.hint(k), a.get_dtype(), b.get_dtype(), out_dtype, is_aligned)
-    variants: Variants
+    problem = gemm.problem([*map(sizes.hint, (m, n, k))], (a.get_dtype(), layers[0].weight.get_dtype()), is_aligned)
     if sympy.sympify(m).is_number:
-        variants = [(None, gemm_plan.plan(problem, gpu))]
+        variants: gemm_plan.Variants = [(None, gemm_plan.plan(problem, gpu))]
     else:
         variants = gemm_plan.plan_dynamic(problem, gpu)
         for limit in (FEW_ROWS, MOST_TUNED_SIZE):
             sizes.holds(sympy.Le(m, limit))  # so that the other side gets its own graph
-    vectors = [in_memory(x, [x.get_numel()]) for x in (scale_a, scale_b, bias) if x is not None]
-    return lowering.view(emit_gemm(a, b, vectors, out_dtype, variants, gpu), [*leading, n])
+
+    stored = gemm._replace(x=a, scale=_stored(gemm.scale), layers=layers)
+    chain = _run_steps(gemm, [*leading, n]) if gemm.steps or gemm.quantizer else None
+    job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, variants, gpu, names)
+    if chain is None:
+        result = lowering.view(emit_gemm(job), [*leading, n])
+        return (
+            [lowering.slice_(result, -1, first, first + width) for first, width in columns] if layers[1:] else [result]
+        )
+    if not gemm.quantizer:
+        return [lowering.view(emit_gemm(job), chain.get_size())]
+    scale_shape = [*chain.get_size()[:-1], sizes.in_integers(ceil_div(n, 128))]
+    scales = lowering.empty_strided(scale_shape, None, dtype=torch.float32, device=device)
+    return [lowering.view(emit_gemm(job, in_memory(scales)), chain.get_size()), scales]
+
+
+def _lower_operator(*arguments: Any) -> Any:
+    node = V.graph.current_node
+    if (gemm := gemm_nodes.read(node)) is None:
+        return call_eager(node.target, *arguments)
+    return lower(gemm_nodes.substitute(gemm, node.args, arguments), [layer_name(node)])[0]
 
 
 def install() -> None:
-    register = lowering.register_lowering(scaled_mm.operator, type_promotion_kind=None)
-    register(with_all_arguments(scaled_mm.operator, _lower))
+    for operator in (scaled_mm.operator, linear.operator):
+        lowering.register_lowering(operator, type_promotion_kind=None)(_lower_operator)

@@ -1,7 +1,9 @@
 """The GEMM kernels as Inductor templates."""
 
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -12,69 +14,150 @@ from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from inductor_fp8 import notes
 from inductor_fp8.device import Gpu
 from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.kernels.gemm_plan import Config, FewRows, Hopper, Portable
+from inductor_fp8.kernels.gemm_plan import FewRows, Hopper, Portable, Problem, Variants
+from inductor_fp8.layout import ceil_div
 
-from . import compat
+from . import compat, prologue
 from .epilogue import GemmResult, HopperResult, is_heavy
+from .gemm_launch import Gemm, Scale
 from .template import CallbackKernel, emit
 
-Variants = Sequence[tuple[int | None, Config]]
+PRODUCT = "product_"
+"""With a layer's number: the name by which a chain loads that layer's product."""
 
 _FAMILIES = {FewRows: "few_rows", Hopper: "hopper", Portable: "portable"}
+_IMPORTS = """
+from inductor_fp8.kernels.gemm_{0} import {0}_gemm
+from inductor_fp8.kernels.intrinsics import prefetch_to_l2, round_to
+from inductor_fp8.kernels.quantize_math import quantize_groups"""
+
+
+class Job(NamedTuple):
+    gemm: Gemm
+    """With matrices and vectors that are in memory."""
+    columns: Sequence[tuple[sympy.Expr, sympy.Expr]]
+    chain: Any
+    """The result of the steps, [M, N], if they or a quantizer follow."""
+    problem: Problem
+    variants: Variants
+    gpu: Gpu
+    names: Sequence[str]
+
+    def inputs(self) -> dict[str, Any]:
+        named = {"A": self.gemm.x, "SCALE_A": self.gemm.scale.values}
+        for number, (weight, scale, bias) in enumerate(self.gemm.layers):
+            named |= {f"B{number}": weight, f"SCALE_B{number}": scale.values, f"BIAS{number}": bias}
+        others = prologue.buffers_read(self.chain).values() if self.chain else ()
+        named |= {f"OPERAND{number}": buffer for number, buffer in enumerate(others)}
+        return {name: node for name, node in named.items() if node is not None}
+
+
+def _cap(cap: float | None) -> float:
+    return 0.0 if cap is None or cap == math.inf else cap
+
+
+def _as_tuple(*parts: Any) -> str:
+    return f"({', '.join(map(str, parts))},)"
 
 
 class _GemmKernel(CallbackKernel):
     """The parts that are the same for all three kernels."""
 
-    def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], variants: Variants, gpu: Gpu) -> None:
-        (m, n), config = result.get_size(), variants[-1][1]
-        programs = sympy.Max(*(config.programs(m if most is None else most, n) for most, config in variants))
+    def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], job: Job) -> None:
+        (m, n), config = result.get_size(), job.variants[-1][1]
+        programs = sympy.Max(*(config.programs(m if most is None else most, n) for most, config in job.variants))
         if isinstance(config, Hopper):
-            programs = sympy.Min(programs, gpu.multiprocessors)
+            programs = sympy.Min(programs, job.gpu.multiprocessors)
         super().__init__(result, inputs, programs, config.warps, overlaps=not isinstance(config, Portable))
-        self._variants, self._family = variants, _FAMILIES[type(config)]
-        self.imports = f"from inductor_fp8.kernels.gemm_{self._family} import {self._family}_gemm"
-        self.imports += "\nfrom inductor_fp8.kernels.intrinsics import prefetch_to_l2"
+        self._job, self._variants, self._family = job, job.variants, _FAMILIES[type(config)]
+        self.imports = _IMPORTS.format(self._family)
         self._prefetches: list[str] = []
+        notes.add(notes.Note(job.names, self._family.replace("_", " "), self._fused_work()))
+
+    def _fused_work(self) -> list[str]:
+        gemm = self._job.gemm
+        origins = sorted(origin for node in self.epilogue for origin in node.node.get_origins())
+        targets = [*(step.target for step in gemm.steps), *(origin.target for origin in origins)]
+        names = [
+            target.overloadpacket.__name__ for target in targets if torch.Tag.pointwise in getattr(target, "tags", ())
+        ]
+        names = [name for name in names if name not in ("convert_element_type", "round_to")]
+        return ["quantize input"] * gemm.scale.kind.startswith("own") + names + ["quantize"] * bool(gemm.quantizer)
 
     def load(self, name: str, index: sympy.Expr) -> Any:
+        if name.startswith(PRODUCT):
+            value = f"result[{name.removeprefix(PRODUCT)}].to(tl.float32)"
+            return self.cse.generate(self.loads, value, dtype=torch.float32, shape=self.template_out_shape)
         if self.positions_in(index) in ({"xindex"}, {"rows", "cols"}):
             self._prefetches.append(f"prefetch_to_l2({self.args.input(name)} + ({self.print(index)}), mask)")
         return super().load(name, index)
+
+    def _chain_source(self) -> str:
+        lines, (value,) = prologue.inline(self, [self._job.chain])
+        value = f"round_to({value}.to(tl.float32), {triton_type(self._job.chain.get_dtype())})"
+        if quantizer := self._job.gemm.quantizer:
+            value = value if self.index_sizes()[1] % 128 == 0 else f"tl.where(mask, {value}, 0)"
+            pointer = self.args.input(self.inputs["SCALE_OUT"].get_name())
+            scales = f"{pointer} + rows * ({self.print(ceil_div(self.index_sizes()[1], 128))})"
+            value = f"quantize_groups({value}, cols, mask, {scales}, {_cap(quantizer.cap)}, {triton_type(quantizer.dtype)})"
+        body = textwrap.indent(f"{lines}return {value}".replace("'evict_last'", "'evict_first'"), "    ").strip()
+        return self.callback_source("chain", body, "result")
 
     def callbacks_source(self) -> str:
         """`prefetch` gets the addresses that the epilogue will load."""
         xindex = self.flat_index_source()
         lines = self._register_hook("<PREFETCH>", lambda: "\n    ".join([xindex, *dict.fromkeys(self._prefetches)]))
-        return super().callbacks_source() + self.callback_source("prefetch", lines)
+        chain, value = "", "result[0]"
+        if self._job.chain:
+            chain, value = self._chain_source(), f"{self.kernel_name}_chain(result, rows, cols, mask, output)"
+        return chain + self.store_source(value=value) + self.callback_source("prefetch", lines)
 
-    def _operand(self, name: str, config: Any) -> str:
-        return f"({name}, {self.print(*self.inputs[name].get_stride())})"
+    def _operands(self, config: Any) -> tuple[str, str]:
+        weights = _as_tuple(*self._for_each_layer("B"))
+        return tuple(  # type: ignore[return-value]
+            _as_tuple(pointers, self.print(*self.inputs[name].get_stride()))
+            for name, pointers in (("A", "A"), ("B0", weights))
+        )
 
-    def _sizes(self) -> list[str]:
-        return [self.print(size) for size in (*self.output_node.get_size(), self.inputs["A"].get_size()[1])]
+    def _for_each_layer(self, name: str) -> list[str]:
+        return [f"{name}{number}" for number in range(len(self._job.gemm.layers))]
+
+    def _size(self, size: sympy.Expr) -> str:
+        return self.print(size)
+
+    def _scaling(self, scale: Scale, names: Sequence[str]) -> str:
+        if scale.values is None:
+            return _as_tuple(repr(scale.kind), *[_cap(scale.cap)] * scale.kind.startswith("own"))
+        strides = scale.values.get_stride()
+        if scale.kind == "group":
+            return _as_tuple("'group'", self.print(*strides), scale.rows, _as_tuple(*names))
+        return _as_tuple("'row'", 0 if scale.values.get_numel() == 1 else self.print(*strides), _as_tuple(*names))
 
     def _call(self, config: Any) -> str:
-        vectors = [
-            f"({name}, {0 if node.get_size()[0] == 1 else self.print(node.get_stride()[0])})"
-            for name, node in list(self.inputs.items())[2:]
-        ]
+        gemm = self._job.gemm
+        _, scale, bias = gemm.layers[0]
+        columns = _as_tuple(*(_as_tuple(*map(self._size, column)) for column in self._job.columns))
         arguments = (
-            *(self._operand(name, config) for name in "AB"),
-            f"({', '.join(self._sizes())})",
-            f"({', '.join(vectors)})",
+            *self._operands(config),
+            _as_tuple(*map(self._size, (*self.output_node.get_size(), gemm.x.get_size()[1])), columns),
+            _as_tuple(
+                self._scaling(gemm.scale, ["SCALE_A"]),
+                self._scaling(scale, self._for_each_layer("SCALE_B")),
+                self._scaling(Scale("none" if bias is None else "row", bias), self._for_each_layer("BIAS")),
+            ),
             self.output_arguments(),
             f"{self.kernel_name}_prefetch",
-            triton_type(self.output_node.get_dtype()),
+            triton_type(gemm.dtype),
             *(f"{field.upper()}={value}" for field, value in config._asdict().items()),
         )
         return f"{self._family}_gemm({', '.join(arguments)})"
 
     def body_source(self) -> str:
         *bounded, (_, last) = self._variants
-        rows = self._sizes()[0]
+        rows = self._size(self.output_node.get_size()[0])
         branches = "el".join(f"if {rows} <= {most}:\n    {self._call(config)}\n" for most, config in bounded)
         return f"{branches}else:\n    {self._call(last)}" if bounded else self._call(last)
 
@@ -82,11 +165,13 @@ class _GemmKernel(CallbackKernel):
 class _HopperKernel(_GemmKernel):
     """Adds what Inductor does not know: Gluon, and TMA descriptors as a template's arguments."""
 
-    def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], variants: Variants, gpu: Gpu) -> None:
-        super().__init__(result, inputs, variants, gpu)
+    def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], job: Job) -> None:
+        super().__init__(result, inputs, job)
         self.imports += "\nfrom inductor_fp8.lowerings.gluon_bridge import describe_on_device, gluon"
-        storing = result.get_dtype(), is_heavy(self.epilogue)
-        self._variants = [(most, gemm_plan.hopper_config(config[0], config[1], *storing)) for most, config in variants]
+        storing = job.problem, is_heavy(self.epilogue)
+        self._variants = [
+            (most, gemm_plan.hopper_config(config[0], config[1], *storing)) for most, config in job.variants
+        ]
         # Descriptors from the host save 1.5 to 3 us, but only the Python wrapper's own call can build them, and only
         # for an operand that has rows.
         self._has_host_descriptors = not (
@@ -111,16 +196,20 @@ class _HopperKernel(_GemmKernel):
             types.append(node.get_dtype())
         return definitions, call, signature, types
 
-    def _sizes(self) -> list[str]:
-        return [size if size.isdigit() else f"tl.cast({size}, tl.int32)" for size in super()._sizes()]
+    def _size(self, size: sympy.Expr) -> str:
+        printed = self.print(size)
+        return printed if printed.isdigit() else f"tl.cast({printed}, tl.int32)"
 
-    def _operand(self, name: str, config: Any) -> str:
-        node, rows = self.inputs[name], 128 if name == "A" else config.block_n
+    def _describe(self, name: str, rows: int) -> str:
+        node = self.inputs[name]
         if self._has_host_descriptors:
             self._descriptors[f"{name}_by_{rows}"] = node, [rows, 128]
             return f"{name}_by_{rows}"
-        m, n, k = self._sizes()
-        return f"describe_on_device({name}, {m if name == 'A' else n}, {k}, {self.print(node.get_stride()[0])}, {rows})"
+        return f"describe_on_device{_as_tuple(name, *map(self._size, node.get_size()), self.print(node.get_stride()[0]), rows)}"
+
+    def _operands(self, config: Any) -> tuple[str, str]:
+        weights = _as_tuple(*(self._describe(name, config.block_n) for name in self._for_each_layer("B")))
+        return self._describe("A", 128), _as_tuple(weights)
 
     def jit_lines(self) -> str:
         return super().jit_lines().replace("@triton.jit", "@gluon.jit")
@@ -133,9 +222,12 @@ class _HopperKernel(_GemmKernel):
         super().call_kernel(*args, **kwargs)
 
 
-def emit_gemm(a: Any, b: Any, vectors: Sequence[Any], dtype: torch.dtype, variants: Variants, gpu: Gpu) -> Any:
-    """Add a GEMM to the graph. `vectors` are the two scales, and then the bias if there is one."""
-    inputs = dict(zip(("A", "B", "SCALE_A", "SCALE_B", "BIAS"), (a, b, *vectors), strict=False))
-    kernel, kind = (_HopperKernel, HopperResult) if isinstance(variants[0][1], Hopper) else (_GemmKernel, GemmResult)
-    size = a.get_size()[0], b.get_size()[0]
-    return emit(lambda result: kernel(result, inputs, variants, gpu), inputs, size, dtype, kind)
+def emit_gemm(job: Job, scales: Any = None) -> Any:
+    """Add a GEMM to the graph. Its quantizer writes `scales`."""
+    inputs, quantizer = job.inputs() | ({} if scales is None else {"SCALE_OUT": scales}), job.gemm.quantizer
+    is_hopper = isinstance(job.variants[0][1], Hopper)
+    kernel, kind = (_HopperKernel, HopperResult) if is_hopper else (_GemmKernel, GemmResult)
+    size = job.gemm.x.get_size()[0], sum(job.columns[-1])
+    dtype = quantizer.dtype if quantizer else job.chain.get_dtype() if job.chain else job.gemm.dtype
+    written, inlined = ([x] * (x is not None) for x in (scales, job.chain))
+    return emit(lambda result: kernel(result, inputs, job), inputs, size, dtype, kind, inlined, written)

@@ -59,9 +59,7 @@ def pin(x: Any) -> tuple[Any, list[Read]]:
     if not _can_inline(_trace(x)):
         x.realize()
     x = ir.Pointwise.create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=x.make_loader(), ranges=x.get_size())
-    buffers = {
-        name: ir.InputsKernel.unwrap_storage_for_input(V.graph.get_buffer(name)) for name, _ in _loads(_trace(x))
-    }
+    buffers = buffers_read(x)
     for buffer in buffers.values():
         if isinstance(buffer, ir.ComputedBuffer):
             buffer.decide_layout()
@@ -74,6 +72,25 @@ def pin(x: Any) -> tuple[Any, list[Read]]:
     ]
 
 
+def buffers_read(x: Any) -> dict[str, Any]:
+    names = (name for name, _ in _loads(_trace(x)) if V.graph.try_get_buffer(name) is not None)
+    return {name: ir.InputsKernel.unwrap_storage_for_input(V.graph.get_buffer(name)) for name in names}
+
+
+def inline(kernel: CallbackKernel, operands: Sequence[Any]) -> tuple[str, list[Any]]:
+    """The lines of a callback that compute `operands` at its indices, and the variables that then hold them."""
+    entries = kernel.range_trees[0].construct_entries(list(kernel.index_sizes()))
+    for name, entry in zip(kernel.indices, entries, strict=True):
+        entry.set_name(name)
+    with kernel.create_subgraph_body("<INLINED>", clear_cse=True):
+        kernel.template_mask = "mask"
+        kernel.template_out_shape = kernel.shape_of("xindex")
+        values = [_trace(operand)([*map(sympy_index_symbol, kernel.indices)]) for operand in operands]
+        kernel.codegen_body()
+        kernel.cse.invalidate(OrderedSet())
+        return f"{kernel.flat_index_source()}\n{kernel.body.getvalue()}", values
+
+
 class PrologueKernel(CallbackKernel):
     """Adds the callback `load(*indices, mask, output, POLICY)`, which returns a tuple of `operands`."""
 
@@ -81,18 +98,9 @@ class PrologueKernel(CallbackKernel):
     compute_dtype: torch.dtype
 
     def load_source(self) -> str:
-        entries = self.range_trees[0].construct_entries(list(self.index_sizes()))
-        for name, entry in zip(self.indices, entries, strict=True):
-            entry.set_name(name)
-        with self.create_subgraph_body("<LOAD>", clear_cse=True):
-            self.template_mask = "mask"
-            self.template_out_shape = self.shape_of("xindex")
-            values = [_trace(operand)([*map(sympy_index_symbol, self.indices)]) for operand in self.operands]
-            self.codegen_body()
-            self.cse.invalidate(OrderedSet())
-            lines = self.body.getvalue().replace("'evict_last'", "POLICY")
+        lines, values = inline(self, self.operands)
         wide = triton_type(self.compute_dtype)
         # By way of `where`, since a constant has another rank and `broadcast_to` would refuse it.
         tiles = "".join(f"tl.where(tl.full(xindex.shape, True, tl.int1), {x}, 0).to({wide}), " for x in values)
-        body = textwrap.indent(f"{self.flat_index_source()}\n{lines}return {tiles}", "    ").strip()
+        body = textwrap.indent(f"{lines}return {tiles}".replace("'evict_last'", "POLICY"), "    ").strip()
         return self.callback_source("load", body, after="POLICY: tl.constexpr")

@@ -109,7 +109,8 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
         return False
     if length == 1 or config.takeover_everywhere:
         return length == 1
-    is_short_row = statically_known_true(x.stride(dim) == 1) and 16 <= length <= 1024 and length == power_of_two(length)
+    wastes_little = 32 < length <= 64 or (16 <= length <= 1024 and length == power_of_two(length))
+    is_short_row = statically_known_true(x.stride(dim) == 1) and wastes_little
     return is_short_row or (isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS)
 
 

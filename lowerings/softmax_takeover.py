@@ -14,13 +14,14 @@ from torch._inductor.pattern_matcher import CallFunction, KeywordArg, Match, reg
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
-from inductor_fp8 import config
+from inductor_fp8 import config, notes
 from inductor_fp8.device import gpu_of
 from inductor_fp8.formats import FLOAT_DTYPES
 from inductor_fp8.layout import memory_order
-from inductor_fp8.ops import softmax
+from inductor_fp8.ops import dequantize, quantize, softmax
 
 from . import compat
+from .decisions import accepts, layer_name
 from .softmax import MOST_READ_ACROSS, fused_softmax, is_left_to_inductor
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -33,6 +34,7 @@ _UNTAGGED_POINTWISE = (
     prims.fma.default,
     aten.copy.default,
     operator.getitem,
+    dequantize.operator,
 )
 
 
@@ -72,7 +74,7 @@ def _before(targets: tuple[Any, ...], node: Any) -> Any:
 
 
 def _is_reduction(node: Node) -> bool:
-    return torch.Tag.reduction in getattr(node.target, "tags", ()) or node.target in _SCANS
+    return torch.Tag.reduction in getattr(node.target, "tags", ()) or node.target in (*_SCANS, quantize.operator)
 
 
 def _fuses(node: Node) -> bool:
@@ -127,24 +129,34 @@ def _has_awkward_columns(x: Any, dim: int) -> bool:
     return inners > 8 and inners * x.itemsize % 16 != 0 and not 64 < length <= 4096
 
 
-def _should_take_over(match: Match) -> bool:
+def _why_not(match: Match) -> str | None:
     x, dims = _value(match.kwargs["x"]), match.kwargs["dims"]
-    if not config.takeover or _has_options(match) or len(dims) != 1 or x.dtype not in (torch.float32, torch.float64):
-        return False
     gpu, dim = gpu_of(x.device), dims[0]
-    if gpu is None or free_unbacked_symbols(x) or is_left_to_inductor(x, dim) or _stock_fuses_more(match):
-        return False
+    if gpu is None:
+        return "this device has no kernel"
+    if _has_options(match) or len(dims) != 1 or x.dtype not in (torch.float32, torch.float64):
+        return "it is not torch's own"
+    if free_unbacked_symbols(x) or is_left_to_inductor(x, dim):
+        return "Inductor is as fast at this size"
+    if _stock_fuses_more(match):
+        return "Inductor fuses it with more"
     if _order(x) != _order(_value(match.output_node())):
-        return False
+        return "it transposes"
     if config.takeover_everywhere:
-        return True
+        return None
     length, source = compat.hint_of(x.shape[dim]), _value(_before((_CAST, aten.clone.default), match.kwargs["x"]))
     # A short row that is dynamic often grows, as in attention with a cache, and our guards would recompile the model.
-    may_grow = not isinstance(x.shape[dim], int) and length <= 1024 and compat.hint_of(x.stride(dim)) == 1
-    is_read_in_order = _order(source) == _order(x) or (
-        length <= MOST_READ_ACROSS and compat.hint_of(source.stride(dim)) == 1
-    )
-    return gpu.is_hopper and is_read_in_order and not may_grow and not _has_awkward_columns(source, dim)
+    if not isinstance(x.shape[dim], int) and length <= 1024 and compat.hint_of(x.stride(dim)) == 1:
+        return "its length may grow"
+    if _order(source) != _order(x) and (length > MOST_READ_ACROSS or compat.hint_of(source.stride(dim)) != 1):
+        return "it transposes"
+    if _has_awkward_columns(source, dim):
+        return "Inductor is as fast on these unaligned columns"
+    return None if gpu.is_hopper else "it has not been timed on this GPU"
+
+
+def _should_take_over(match: Match) -> bool:
+    return accepts("softmax", match.output_node(), lambda _: _why_not(match))
 
 
 def _should_take_over_gradient(match: Match, forward: CallFunction) -> bool:
@@ -185,6 +197,7 @@ def _register(is_log: bool) -> None:
 
     @register_graph_pattern(forward, _should_take_over, pass_dict=patterns)
     def take_over(match: Match, x: Node, dims: list[int]) -> None:
+        notes.add(notes.Note([layer_name(match.output_node())], "softmax"))
         _replace(match, fused_softmax, x, dims[0], is_log)
 
     @register_graph_pattern(

@@ -18,6 +18,7 @@ from inductor_fp8.layout import is_single
 from inductor_fp8.ops import scaled_mm
 
 from . import compat
+from .decisions import accepts
 
 aten = torch.ops.aten
 
@@ -76,36 +77,39 @@ def _rows_to_expect(m: Any) -> int:
     return FEW_ROWS if not free_unbacked_symbols(m) and compat.hint_of(m) <= FEW_ROWS else 1 << 30
 
 
-def _should_take_over(match: Match) -> bool:
-    call = _read_call(match.output_node())
-    # Asynchronous tensor parallelism looks for torch's own operator later, to overlap it with communication.
-    if not config.takeover or call is None or inductor_config._micro_pipeline_tp:
-        return False
+def _why_not(node: Node) -> str | None:
+    if (call := _read_call(node)) is None:
+        return "its scales are not per row or per tensor"
+    if inductor_config._micro_pipeline_tp:  # which looks for torch's own operator later
+        return "asynchronous tensor parallelism is on"
     a, b, scale_a, scale_b = (node.meta["val"] for node in call[:4])
     bias = None if call.bias is None else call.bias.meta["val"]
     (m, k), n, gpu = a.shape, b.shape[1], gpu_of(a.device)
     per_tensor = is_single(scale_a) and is_single(scale_b)
+    if gpu is None or not gpu.has_fp8:
+        return "this device has no kernel"
     if not (
-        gpu is not None
-        and gpu.has_fp8
-        and {a.dtype, b.dtype} <= set(FP8_DTYPES)
+        {a.dtype, b.dtype} <= set(FP8_DTYPES)
         and scale_a.dtype == scale_b.dtype == torch.float32
-        and match.output_node().meta["val"].dtype in FLOAT_DTYPES
+        and node.meta["val"].dtype in FLOAT_DTYPES
         and (per_tensor or (_has_shape(scale_a, m, 1) and _has_shape(scale_b, 1, n)))
         and (bias is None or (bias.dtype in FLOAT_DTYPES and _has_shape(bias, n)))
         and all(x is None or x.device == a.device for x in (b, scale_a, scale_b, bias))
     ):
-        return False
+        return "its dtypes or scales are not supported"
     if config.takeover_everywhere:
-        return True
+        return None
     from inductor_fp8.kernels.trust import tuned_kernels_work  # imports Triton
 
-    return (
-        gpu.is_hopper
-        and not free_unbacked_symbols((a, b))
-        and is_faster(_rows_to_expect(m), compat.hint_of(n), compat.hint_of(k), per_tensor, call.fast_accumulation, gpu)
-        and tuned_kernels_work(a.device)
-    )
+    if not gpu.is_hopper or free_unbacked_symbols((a, b)):
+        return "it has not been timed on this GPU, or for sizes that depend on data"
+    if not is_faster(_rows_to_expect(m), compat.hint_of(n), compat.hint_of(k), per_tensor, call.fast_accumulation, gpu):
+        return "torch is faster at this size"
+    return None if tuned_kernels_work(a.device) else "the tuned kernel could not be verified"
+
+
+def _should_take_over(match: Match) -> bool:
+    return accepts("_scaled_mm", match.output_node(), _why_not)
 
 
 def _take_over(match: Match, *args: Any, **kwargs: Any) -> None:

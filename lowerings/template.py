@@ -19,6 +19,7 @@ from torch._inductor.utils import Placeholder, triton_type
 from torch._inductor.virtualized import V
 
 from inductor_fp8.fingerprint import source_fingerprint
+from inductor_fp8.formats import FLOAT_DTYPES
 
 from .epilogue import EpilogueOverrides, TemplateResult
 from .sizes import in_integers
@@ -64,9 +65,7 @@ class CallbackKernel(TritonTemplateKernel):
             num_stages=1,
             num_warps=warps,
             grid_fn=SymbolicGridFn(lambda meta: (in_integers(programs), 1, 1)),
-            meta={
-                "ACC_TYPE": triton_type(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
-            },
+            meta={"ACC_TYPE": triton_type(torch.float32 if dtype in FLOAT_DTYPES else dtype)},
             call_sizes=(),
             triton_meta={"launch_pdl": overlaps},
         )
@@ -127,8 +126,8 @@ class CallbackKernel(TritonTemplateKernel):
     def callbacks_source(self) -> str:
         return self.store_source()
 
-    def store_source(self, policy: str = "") -> str:
-        """`policy` declares a last parameter POLICY, the stores' eviction policy."""
+    def store_source(self, policy: str = "", value: str = "result") -> str:
+        """`policy` declares a last parameter POLICY, the stores' eviction policy. `value` is what is stored."""
         store = self.store_output(list(self.indices), "value", "mask", val_shape=self.shape_of("value"))
         # Inductor asks the L2 to keep whatever a template's epilogue loads, but a residual is read only once.
         write_store = self.render_hooks[store]
@@ -137,7 +136,7 @@ class CallbackKernel(TritonTemplateKernel):
             r"(?m)(tl\.store\(.*), mask\)$", rf"\1{ending}", write_store().replace("'evict_last'", "'evict_first'")
         )
         return self.callback_source(
-            "store", f"value = result.to({self.meta['ACC_TYPE']})\n    {store}", "result", policy
+            "store", f"value = {value}.to({self.meta['ACC_TYPE']})\n    {store}", "result", policy
         )
 
     def render_source(self) -> PartialRender:
@@ -165,6 +164,7 @@ def emit(
     dtype: torch.dtype,
     kind: type[TemplateResult] = TemplateResult,
     inlined: Sequence[Any] = (),
+    also_written: Sequence[Any] = (),
 ) -> Any:
     """Add a kernel to the graph, and return its contiguous result. `inlined` are operands that it computes itself."""
 
@@ -173,7 +173,8 @@ def emit(
         return kernel, kernel.render_source
 
     nodes, renderer = list(inputs.values()), cast(Any, make_renderer)
-    result = kind(ir.FixedLayout([*inlined, *nodes][0].get_device(), dtype, [*map(in_integers, size)]), nodes, renderer)
+    layout = ir.FixedLayout([*inlined, *nodes][0].get_device(), dtype, [*map(in_integers, size)])
+    result = kind(layout, nodes, renderer, mutated_inputs=also_written or None)
     # So that the graph keeps, and passes in, the sizes and scalars that only they use.
     result.subgraph_inps = [symbol for x in inlined for symbol in sorted(x.get_free_symbol_uses(), key=str)]
     return ir.TensorBox.create(result)

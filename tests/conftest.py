@@ -75,3 +75,21 @@ def interface(request):
     return lambda function: torch.compile(
         lambda *args, **kwargs: function(*args, **kwargs), fullgraph=True, dynamic=False
     )
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Makes the GEMM launch `make_config(problem)`, and checks that it did. Returns the problems that were planned."""
+    from inductor_fp8.kernels import gemm_plan
+    from inductor_fp8.ops.library import forget_prepared_calls
+
+    asked = []
+
+    def install(make_config):
+        monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: asked.append(problem) or make_config(problem))
+        forget_prepared_calls()
+        return asked
+
+    yield install
+    forget_prepared_calls()
+    assert asked

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support.oracle import relative_error
+from support.oracle import convert, relative_error
 from torch import nn
 
 import inductor_fp8 as fp8
@@ -10,7 +10,7 @@ import inductor_fp8 as fp8
 
 def with_dequantized_weights(attention, **scheme):
     """A converted attention that does not quantize its inputs, and torch's own with the same weights."""
-    ours = fp8.convert(copy.deepcopy(attention), input_block=None, **scheme)
+    ours = convert(copy.deepcopy(attention), input_block=None, **scheme)
     attention.in_proj_weight.data = ours.in_proj_weight.clone()
     attention.out_proj.weight.data = ours.out_proj.weight.clone()
     return ours, attention
@@ -39,7 +39,7 @@ def test_attention_matches_torch(layout, is_cross, block):
 
 
 def test_an_unusual_attention_is_left_whole():
-    attention = fp8.convert(nn.MultiheadAttention(32, 4, kdim=16))
+    attention = convert(nn.MultiheadAttention(32, 4, kdim=16))
     assert not any(isinstance(module, fp8.Linear) for module in attention.modules())
 
 
@@ -51,7 +51,7 @@ def test_every_layer_of_a_transformer_runs_in_fp8(device, interface):
     padding = (torch.arange(6, device=device) > 3).expand(2, 6)
     masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
     expected = model(source, target, **masks)
-    fp8.convert(model)
+    convert(model)
     assert 0 < relative_error(interface(model)(source, target, **masks), expected) < 0.08
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(source, target, **masks)

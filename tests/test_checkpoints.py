@@ -37,7 +37,12 @@ def schemes(model):
 
 def convert(model, weight_block=ROW, input_block=ROW, only="", **options):
     return fp8.convert(
-        model, filter=lambda module, name: only in name, weight_block=weight_block, input_block=input_block, **options
+        model,
+        convert_small=True,
+        filter=lambda module, name: only in name,
+        weight_block=weight_block,
+        input_block=input_block,
+        **options,
     )
 
 

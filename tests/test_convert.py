@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from support.oracle import E4M3, assert_same_bits, compile_and_run, relative_error
+from support.oracle import E4M3, assert_same_bits, compile_and_run, convert, relative_error
 from torch import nn
 
 import inductor_fp8 as fp8
@@ -31,7 +31,7 @@ def assert_same_state(model, state):
 def test_a_converted_model_agrees_eager_and_compiled(device):
     model, x = mlp().to(device, torch.bfloat16), torch.randn(3, 5, 64, device=device).bfloat16()
     expected = model(x)
-    assert fp8.convert(model) is model and converted_names(model) == ["0", "2"]
+    assert convert(model) is model and converted_names(model) == ["0", "2"]
     with torch.no_grad():
         result, code = compile_and_run(model, x)
     assert 0 < relative_error(model(x), expected) < FP8_NOISE
@@ -40,7 +40,7 @@ def test_a_converted_model_agrees_eager_and_compiled(device):
 
 
 def test_state_dict_is_plain_and_round_trips():
-    state = fp8.convert(mlp()).state_dict()
+    state = convert(mlp()).state_dict()
     assert {name: (type(x), x.dtype, tuple(x.shape)) for name, x in state.items() if name[0] == "0"} == {
         "0.weight": (torch.Tensor, E4M3, (128, 64)),
         "0.weight_scale": (torch.Tensor, torch.float32, (128, 1)),
@@ -49,7 +49,7 @@ def test_state_dict_is_plain_and_round_trips():
     torch.save(state, file := io.BytesIO())
     for where in ("cpu", "meta"):
         with torch.device(where):
-            other = fp8.convert(mlp())
+            other = convert(mlp())
         file.seek(0)
         other.load_state_dict(torch.load(file), assign=where == "meta")
         assert_same_state(other, state)
@@ -91,7 +91,7 @@ def test_casts_moves_and_copies_keep_the_fp8_weights(device, change):
 
 def test_weight_reads_as_floats(interface):
     original = nn.Linear(64, 32)
-    layer, x = fp8.convert(copy.deepcopy(original)), torch.randn(4, 64)
+    layer, x = convert(copy.deepcopy(original)), torch.randn(4, 64)
     result = interface(lambda x: x.to(layer.weight.dtype) @ layer.weight.T + layer.weight[:, 0])(x)
     assert relative_error(result, x @ original.weight.T + original.weight[:, 0]) < FP8_NOISE
     assert layer.weight.detach().numpy().tolist() == layer.weight.tolist()
@@ -124,7 +124,7 @@ def test_assigning_a_weight_quantizes_it():
 def test_a_large_weight_is_quantized_as_a_whole_would_be(block):
     layer = nn.Linear(1000, 700)
     expected = fp8.quantize(layer.weight, block)
-    state = fp8.convert(layer, weight_block=block).state_dict()
+    state = convert(layer, weight_block=block).state_dict()
     assert_same_bits(state["weight"], expected[0])
     assert_same_bits(state["weight_scale"], expected[1])
 
@@ -132,7 +132,7 @@ def test_a_large_weight_is_quantized_as_a_whole_would_be(block):
 def test_the_float_weights_are_released():
     model = mlp().bfloat16()
     weight, size = weakref.ref(model[0].weight), sum(p.nbytes for p in model.parameters())
-    fp8.convert(model)
+    convert(model)
     assert weight() is None and sum(p.nbytes for p in model.parameters()) < 0.55 * size
 
 
@@ -141,7 +141,7 @@ def test_converting_needs_at_most_one_more_layer():
     model = nn.Sequential(*(nn.Linear(2048, 2048, device="cuda", dtype=torch.bfloat16) for _ in range(6)))
     torch.cuda.reset_peak_memory_stats()
     before, layer = torch.cuda.memory_allocated(), model[0].weight.nbytes
-    fp8.convert(model)
+    convert(model)
     assert torch.cuda.max_memory_allocated() - before <= layer
     assert before - torch.cuda.memory_allocated() > 2.9 * layer
 
@@ -156,7 +156,7 @@ def test_a_failed_convert_changes_nothing(fault):
     options = {"filter": {"filter": lambda module, name: 1 / (name != "2")}, "scheme": {"input_block": (0, 0)}}
     before = copy.deepcopy(model.state_dict())
     with pytest.raises((ValueError, TypeError, ZeroDivisionError), match=r"`2\.weight`|zero|`input_block`"):
-        fp8.convert(model, **options.get(fault, {}))
+        convert(model, **options.get(fault, {}))
     assert not converted_names(model)
     assert_same_state(model, before)
 
@@ -168,15 +168,15 @@ def test_filter_head_hooks_and_subclasses():
 
     model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("kept", "body", "lm_head")} | {"own": Doubled(8, 8)})
     model.body.register_forward_hook(lambda module, inputs, output: "hooked")
-    assert converted_names(fp8.convert(model, filter=lambda module, name: name != "kept")) == ["body"]
+    assert converted_names(convert(model, filter=lambda module, name: name != "kept")) == ["body"]
     assert model.body(torch.ones(8)) == "hooked"
-    assert converted_names(fp8.convert(model, convert_head=True)) == ["kept", "body", "lm_head"]
+    assert converted_names(convert(model, convert_head=True)) == ["kept", "body", "lm_head"]
 
 
 def test_tied_weights():
     model = nn.ModuleDict({name: nn.Linear(8, 8) for name in "abcde"} | {"table": nn.Embedding(8, 8)})
     model.b.weight, model.c.weight, model.e.weight = model.a.weight, model.table.weight, model.d.weight
-    fp8.convert(model, filter=lambda module, name: name != "e")
+    convert(model, filter=lambda module, name: name != "e")
     assert converted_names(model) == ["a", "b"]
     assert model.a.fp8_weight is model.b.fp8_weight and model.c.weight is model.table.weight
 
@@ -197,21 +197,21 @@ def test_transformers_models(device, interface, name, layers):
     model, inputs = tiny(name)
     model, inputs = model.to(device), {key: x.to(device) for key, x in inputs.items()}
     expected = model(**inputs).logits
-    assert len(converted_names(fp8.convert(model))) == layers and type(model.lm_head) is nn.Linear
+    assert len(converted_names(convert(model))) == layers and type(model.lm_head) is nn.Linear
     assert 0 < relative_error(interface(model)(**inputs, use_cache=False).logits, expected) < FP8_NOISE
 
 
 def test_conv1d_shows_its_weight_as_before():
     layer = transformers.pytorch_utils.Conv1D(24, 16)
     before = layer.weight.clone()
-    assert relative_error(fp8.convert(layer).weight, before) < FP8_NOISE
+    assert relative_error(convert(layer).weight, before) < FP8_NOISE
     assert layer.state_dict()["weight"].shape == (24, 16)
 
 
 def test_lora_attaches_and_learns():
     import peft
 
-    model = peft.get_peft_model(fp8.convert(mlp()), peft.LoraConfig(target_modules=["0", "2"]))
+    model = peft.get_peft_model(convert(mlp()), peft.LoraConfig(target_modules=["0", "2"]))
     model(torch.randn(4, 64)).square().sum().backward()
     grads = [parameter.grad for name, parameter in model.named_parameters() if "lora_B" in name]
     assert len(grads) == 2 and all(grad.dtype == torch.float32 and grad.any() for grad in grads)
@@ -219,7 +219,7 @@ def test_lora_attaches_and_learns():
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_holds_plain_tensors(strict):
-    model, x = fp8.convert(mlp()), torch.randn(4, 64)
+    model, x = convert(mlp()), torch.randn(4, 64)
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=strict)
     assert {type(tensor) for tensor in program.state_dict.values()} <= {torch.Tensor, nn.Parameter}
     assert torch.equal(program.module()(x.repeat(3, 1)), model(x.repeat(3, 1)))
@@ -228,13 +228,13 @@ def test_export_holds_plain_tensors(strict):
 def test_adapters_stay_trainable():
     import peft
 
-    model = fp8.convert(peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"])))
+    model = convert(peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"])))
     assert [name.removeprefix("base_model.model.") for name in converted_names(model)] == ["0.base_layer", "2"]
 
 
 def test_transformers_may_not_save_what_it_would_misread(tmp_path):
-    with pytest.raises(RuntimeError, match="without their scales"):
-        fp8.convert(tiny("gpt2")[0]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="without their scales"):
+        convert(tiny("gpt2")[0]).save_pretrained(tmp_path)
 
 
 def test_the_first_parameter_is_never_fp8():
@@ -243,4 +243,4 @@ def test_the_first_parameter_is_never_fp8():
 
 def test_converting_nothing_is_reported():
     with pytest.warns(UserWarning, match="no layer to convert"):
-        fp8.convert(nn.Conv1d(4, 4, 1))
+        convert(nn.Conv1d(4, 4, 1))

@@ -12,23 +12,8 @@ import inductor_fp8 as fp8
 from inductor_fp8.device import Gpu
 from inductor_fp8.kernels import gemm, gemm_plan
 from inductor_fp8.kernels.gemm_hopper_schedule import for_each_tile
-from inductor_fp8.ops.library import forget_prepared_calls
 
 H100, A100 = Gpu((9, 0), 132), Gpu((8, 0), 108)
-
-
-@pytest.fixture
-def force(monkeypatch):
-    """Makes the eager operator launch `make_config(problem)`, and checks that it did."""
-    asked = []
-
-    def install(make_config):
-        monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: asked.append(problem) or make_config(problem))
-        forget_prepared_calls()
-
-    yield install
-    forget_prepared_calls()
-    assert asked
 
 
 @pytest.mark.parametrize("tile", gemm_plan.FEW_ROWS_TILES, ids=str)
@@ -64,7 +49,7 @@ def test_decoding_by_bits_is_exact_for_every_code(kernel_device, force, monkeypa
     ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.float16, True), (torch.float32, False)]
 )
 def test_hopper(force, tile, dtype, is_heavy):
-    force(lambda problem: gemm_plan.hopper_config(*tile, dtype, is_heavy))
+    force(lambda problem: gemm_plan.hopper_config(*tile, problem, is_heavy))
     # One tile; an odd band; a split last wave; an odd band beside a whole last wave; several waves.
     for size in [
         (1, 16, 16),
@@ -81,8 +66,7 @@ def test_hopper(force, tile, dtype, is_heavy):
 
 
 @triton.jit
-def _count_visit(arguments, sizes, row, col, turn, bands_done, is_last, BANDS: tl.constexpr):
-    visits, lasts = arguments
+def _count_visit(visits, lasts, sizes, row, col, turn, bands_done, is_last, BANDS: tl.constexpr):
     for band in tl.static_range(BANDS):
         tl.atomic_add(visits + (row // 128 + band) * tl.cdiv(sizes[1], 128) + col // 128, 1)
     tl.store(lasts + tl.program_id(0), is_last.to(tl.int32) + 2 * tl.load(lasts + tl.program_id(0)))

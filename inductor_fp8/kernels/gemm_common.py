@@ -1,12 +1,19 @@
 """What the GEMM kernels share.
 
-Each kernel is a device function, so that one source serves the eager launch and the Inductor template. All take
+Each kernel is a device function, so that one source serves the eager launch and the Inductor template. One launch can
+multiply the input by several layers' weights, which must have the same strides. All kernels take
 
-    a, b      the FP8 operands [M, K] and [N, K]: each (pointer, row stride, K stride), or a TMA descriptor
-    sizes     (M, N, K)
-    scaling   (scale_a, scale_b) or (scale_a, scale_b, bias), each a (pointer, stride) vector
+    a         the input [M, K]: (pointer, row stride, K stride), or a TMA descriptor. FP8, unless its scale says not
+    b         the FP8 weights [N, K]: (pointers, row stride, K stride), or (descriptors,), with one for each layer
+    sizes     (M, N, K, columns). `columns` has each layer's (first column, width) in the result, the first a multiple
+              of 128. Two layers with one entry are *paired*: `store` gets both products for the same columns
+    scaling   (scale_a, scale_b, bias), each one of
+                  ("none",)                                               for scale_a, `a` holds floats, used as they are
+                  ("row", stride, pointers)                               applied after the sum
+                  ("group", row stride, group stride, ROWS, pointers)     one for each ROWS rows and 128 of K
+                  ("own row", cap), ("own group", cap)                    `a` holds floats, which the kernel quantizes
     output    whatever `store` and `prefetch` need
-    store     store(values, rows, cols, mask, output), which gets each piece of the rounded result once
+    store     store(values, rows, cols, mask, output), which gets each piece of the rounded result once, in a tuple
     prefetch  prefetch(rows, cols, mask, output), which may warm the L2 for loads that `store` makes
     DTYPE     what the result is rounded to
 
@@ -27,21 +34,51 @@ def tile_position(tile: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tenso
 
 
 @triton.jit
-def load_vector(vector: tl.tuple, index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.load(vector[0] + index.to(tl.int64) * vector[1], index < size).to(tl.float32)
+def find_layer(sizes: tl.tuple, col: tl.tensor) -> tl.tuple:
+    """The layer that a column of the result belongs to, its place there, and that layer's width."""
+    layer, within, width = col * 0, col, sizes[3][0][1]
+    for later in tl.static_range(1, len(sizes[3])):
+        first, its_width = sizes[3][later]
+        layer += (col >= first).to(layer.dtype)
+        within, width = tl.where(col >= first, col - first, within), tl.where(col >= first, its_width, width)
+    return layer, within, width
 
 
 @triton.jit
-def load_scaling(scaling: tl.tuple, rows: tl.tensor, cols: tl.tensor, sizes: tl.tuple) -> tl.tuple:
-    scale_a, scale_b = load_vector(scaling[0], rows, sizes[0]), load_vector(scaling[1], cols, sizes[1])
-    bias = load_vector(scaling[2], cols, sizes[1]) if len(scaling) == 3 else (cols * 0).to(tl.float32)
-    return scale_a, scale_b, bias
+def pick(options: tl.tuple, layer: tl.tensor) -> tl.tensor:
+    chosen = options[0]
+    for later in tl.static_range(1, len(options)):
+        if layer == later:
+            chosen = options[later]
+    return chosen
 
 
 @triton.jit
-def scale_and_round(
-    total: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor, bias: tl.tensor, DTYPE: tl.constexpr
+def load_by_row(
+    vector: tl.tuple, layer: tl.tensor, rows: tl.tensor, size: tl.tensor, ABSENT: tl.constexpr
 ) -> tl.tensor:
+    if vector[0] == "row":
+        values = tl.load(pick(vector[2], layer) + rows.to(tl.int64) * vector[1], rows < size, 0.0).to(tl.float32)
+    else:
+        values = (rows * 0 + ABSENT).to(tl.float32)
+    return values
+
+
+@triton.jit
+def load_by_column(scaling: tl.tuple, layer: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """The weight's scale and the bias."""
+    return load_by_row(scaling[1], layer, cols, width, 1), load_by_row(scaling[2], layer, cols, width, 0)
+
+
+@triton.jit
+def group_scales(scale: tl.tuple, layer: tl.tensor, rows: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Pointers."""
+    return pick(scale[4], layer) + ((rows // scale[3]).to(tl.int64) * scale[1] + tl.cast(k >> 7, tl.int64) * scale[2])
+
+
+@triton.jit
+def scale_and_round(total: tl.tensor, scale_a: tl.tensor, by_column: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    scale_b, bias = by_column
     return tl.fma(total * scale_a[:, None], scale_b[None, :], bias[None, :]).to(DTYPE)
 
 

@@ -4,24 +4,75 @@ It computes the transposed product, because a tensor-core instruction needs 64 r
 with 64 weight rows of its own would leave most multiprocessors idle on a small layer, so it may take 64 / SLICES rows
 and stack SLICES slices of K to fill the instruction. Only the diagonal blocks of that product are wanted, but the
 tensor cores have time to spare, and this split of K needs no workspace, no atomics and no second launch.
+
+It also serves 16-bit inputs at any number of rows: only the left operand can come from registers, where the weights
+are widened.
 """
 
 import triton
 import triton.language as tl
 
-from .gemm_common import in_bounds, load_scaling, scale_and_round
-from .intrinsics import let_next_kernel_start, wait_for_previous_kernel
+from .gemm_common import (
+    find_layer,
+    group_scales,
+    in_bounds,
+    load_by_column,
+    load_by_row,
+    pick,
+    scale_and_round,
+    tile_position,
+)
+from .intrinsics import let_next_kernel_start, wait_for_previous_kernel, widen_fp8
+from .quantize_math import encode, largest_magnitude, scale_for
 
 
 @triton.jit
-def _stacked_slices(
-    operand: tl.tuple, first: tl.tensor, size: tl.tensor, ROWS: tl.constexpr, SLICES: tl.constexpr
+def _stack(
+    first: tl.tensor, size: tl.tensor, ROWS: tl.constexpr, SLICES: tl.constexpr, APART: tl.constexpr
 ) -> tl.tuple:
-    """Pointers to ROWS rows, once for each slice, with each element's k and whether its row exists."""
-    stacked = tl.arange(0, SLICES * ROWS)[:, None]
-    rows = first + stacked % ROWS
-    k = stacked // ROWS * 128 + tl.arange(0, 128)[None, :]
-    return operand[0] + rows.to(tl.int64) * operand[1] + k, k, rows < size
+    """ROWS rows, once for each slice: their numbers, where their slices start, and whether they exist."""
+    if APART:
+        rows, slices = tl.arange(0, ROWS)[None, :], tl.arange(0, SLICES)[:, None]
+    else:
+        rows, slices = tl.arange(0, SLICES * ROWS) % ROWS, tl.arange(0, SLICES * ROWS) // ROWS
+    return first + rows, slices * 128, first + rows < size
+
+
+@triton.jit
+def _load_slices(pointer: tl.tensor, row_stride: tl.tensor, stack: tl.tuple, k: tl.tensor, K: tl.tensor) -> tl.tensor:
+    rows, starts, exists = [tl.expand_dims(part, -1) for part in stack]
+    within = starts + tl.arange(0, 128)
+    return tl.load(pointer + rows.to(tl.int64) * row_stride + within + k, exists & (within < K - k), other=0.0)
+
+
+@triton.jit
+def _load_group_scales(scale: tl.tuple, layer: tl.tensor, stack: tl.tuple, k: tl.tensor, K: tl.tensor) -> tl.tensor:
+    rows, starts, exists = stack
+    return tl.load(group_scales(scale, layer, rows, starts + k), exists & (starts < K - k), other=0.0)
+
+
+@triton.jit
+def _own_row_scales(a: tl.tuple, rows: tl.tensor, sizes: tl.tuple, cap: tl.tensor) -> tl.tensor:
+    STEP: tl.constexpr = 16384 // rows.shape[0]
+    amax = tl.zeros((rows.shape[0], 1), tl.int32)
+    for start in range(0, sizes[2], STEP):
+        k = start + tl.arange(0, STEP)[None, :]
+        mask = (rows < sizes[0])[:, None] & (k < sizes[2])
+        amax = tl.maximum(amax, largest_magnitude(tl.load(a[0] + rows.to(tl.int64)[:, None] * a[1] + k, mask, 0.0), 1))
+    return scale_for(amax, cap, tl.float8e4nv)
+
+
+@triton.jit
+def _sum_of_slices(total: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    if len(total.shape) == 3:
+        total = tl.sum(total, 0)
+    elif SLICES > 1:
+        BLOCK_N: tl.constexpr = total.shape[0] // SLICES
+        BLOCK_M: tl.constexpr = total.shape[1] // SLICES
+        b_slice, a_slice = tl.arange(0, SLICES * BLOCK_N) // BLOCK_N, tl.arange(0, SLICES * BLOCK_M) // BLOCK_M
+        diagonal = tl.where(b_slice[:, None] == a_slice[None, :], total, 0.0)
+        total = tl.sum(tl.sum(diagonal.reshape(SLICES, BLOCK_N, SLICES, BLOCK_M), 2), 0)
+    return tl.trans(total)
 
 
 @triton.jit
@@ -38,28 +89,62 @@ def few_rows_gemm(
     BLOCK_N: tl.constexpr,
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
+    APART: tl.constexpr,
 ) -> None:
-    M, N, K = sizes
-    tiles_down = tl.cdiv(M, BLOCK_M)
-    first_row, first_col = tl.program_id(0) % tiles_down * BLOCK_M, tl.program_id(0) // tiles_down * BLOCK_N
+    M, N, K = sizes[0], sizes[1], sizes[2]
+    PARTS: tl.constexpr = len(b[0]) // len(sizes[3])
+    A_SCALE: tl.constexpr = scaling[0][0]
+    tiles_down, tiles_across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    if BLOCK_M > 64:
+        down, across = tile_position(tl.program_id(0), tiles_down, tiles_across, 16)
+    else:
+        down, across = tl.program_id(0) % tiles_down, tl.program_id(0) // tiles_down
     wait_for_previous_kernel()
     let_next_kernel_start()
-    if first_col >= N:
+    if tl.program_id(0) >= tiles_down * tiles_across:
         return
 
-    rows, cols = first_row + tl.arange(0, BLOCK_M), first_col + tl.arange(0, BLOCK_N)
-    scale_a, scale_b, bias = load_scaling(scaling, rows, cols, sizes)
-    a_pointers, a_k, a_exists = _stacked_slices(a, first_row, M, BLOCK_M, SLICES)
-    b_pointers, b_k, b_exists = _stacked_slices(b, first_col, N, BLOCK_N, SLICES)
-    total = tl.zeros((SLICES * BLOCK_N, SLICES * BLOCK_M), tl.float32)
-    for k in tl.range(0, K, SLICES * 128, num_stages=STAGES):
-        weights = tl.load(b_pointers + k, b_exists & (b_k < K - k), other=0.0)
-        inputs = tl.load(a_pointers + k, a_exists & (a_k < K - k), other=0.0)
-        total = tl.dot(weights, tl.trans(inputs), total, max_num_imprecise_acc=128)
+    rows, cols = down * BLOCK_M + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)
+    layer, first_weight, width = find_layer(sizes, across * BLOCK_N)
+    a_stack = _stack(down * BLOCK_M, M, BLOCK_M, SLICES, APART)
+    b_stack = _stack(first_weight, width, BLOCK_N, SLICES, APART)
+    by_column: tl.tuple = ()
+    totals: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        by_column += (load_by_column(scaling, layer + part, first_weight + tl.arange(0, BLOCK_N), width),)
+        totals += (tl.zeros((SLICES, BLOCK_N, BLOCK_M) if APART else (SLICES * BLOCK_N, SLICES * BLOCK_M), tl.float32),)
+    if A_SCALE == "own row":
+        scale_a = _own_row_scales(a, rows, sizes, scaling[0][1]).reshape(BLOCK_M)
+        divisor = tl.broadcast_to(scale_a[None, :], (SLICES, BLOCK_M)).reshape(SLICES * BLOCK_M, 1)
+    else:
+        scale_a = load_by_row(scaling[0], 0, rows, M, 1)
 
-    if SLICES > 1:
-        b_slice, a_slice = tl.arange(0, SLICES * BLOCK_N) // BLOCK_N, tl.arange(0, SLICES * BLOCK_M) // BLOCK_M
-        diagonal = tl.where(b_slice[:, None] == a_slice[None, :], total, 0.0)
-        total = tl.sum(tl.sum(diagonal.reshape(SLICES, BLOCK_N, SLICES, BLOCK_M), 2), 0)
-    values = scale_and_round(tl.trans(total), scale_a, scale_b, bias, DTYPE)
+    for k in tl.range(0, K, SLICES * 128, num_stages=STAGES):
+        inputs = _load_slices(a[0], a[1], a_stack, k, K)
+        if A_SCALE == "own group":
+            divisor = scale_for(largest_magnitude(inputs, 1), scaling[0][1], tl.float8e4nv)
+        if A_SCALE == "own group" or A_SCALE == "own row":
+            inputs = encode(inputs, divisor, scaling[0][1], tl.float8e4nv)
+        inputs = inputs.permute(0, 2, 1) if APART else tl.trans(inputs)
+        sums: tl.tuple = ()
+        for part in tl.static_range(PARTS):
+            weights = _load_slices(pick(b[0], layer + part), b[1], b_stack, k, K)
+            if A_SCALE == "none":
+                weights = widen_fp8(weights, inputs.dtype)
+            if A_SCALE == "group" or A_SCALE == "own group" or scaling[1][0] == "group":
+                partial = tl.dot(weights, inputs, max_num_imprecise_acc=128)
+                if A_SCALE == "group":
+                    partial *= _load_group_scales(scaling[0], 0, a_stack, k, K)[None, :]
+                elif A_SCALE == "own group":
+                    partial *= tl.trans(divisor)
+                if scaling[1][0] == "group":
+                    partial *= _load_group_scales(scaling[1], layer + part, b_stack, k, K).expand_dims(-1)
+                sums += (totals[part] + partial,)
+            else:
+                sums += (tl.dot(weights, inputs, totals[part], max_num_imprecise_acc=128),)
+        totals = sums
+
+    values: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        values += (scale_and_round(_sum_of_slices(totals[part], SLICES), scale_a, by_column[part], DTYPE),)
     store(values, rows[:, None], cols[None, :], in_bounds(rows[:, None], cols[None, :], sizes), output)

@@ -4,6 +4,7 @@ The costs are in microseconds, fitted to an H100.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ FEW_ROWS = 64
 """With a dynamic row count, one graph serves up to this many rows, and another the rest."""
 
 MOST_TUNED_SIZE = 2**31 - 512  # TMA coordinates are 32-bit
+
+LAUNCH = 1.7
+"""What a kernel that only quantizes a few rows adds."""
 
 _SHARED_MEMORY = 224 * 1024  # of 227 KB; barriers and the scales' change of layout take the rest
 
@@ -28,6 +32,14 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype
     is_aligned: bool
     """Both operands satisfy `has_aligned_rows`, and the tuned kernels are trusted."""
+    a_scale: str = "row"
+    """One of the kinds in `gemm_common`."""
+    b_group_rows: int = 0
+    """How many rows of the weight share a scale, if it has one for each 128 of K."""
+    parts: int = 1
+    """2 for a pair of weights."""
+    quantizes: bool = False
+    """The result is quantized in groups, so that a tile must be 128 wide."""
 
 
 class FewRows(NamedTuple):
@@ -35,10 +47,11 @@ class FewRows(NamedTuple):
     block_n: int
     slices: int
     stages: int
+    apart: bool = False
 
     @property
     def warps(self) -> int:
-        return self.block_n * self.slices // 16
+        return self.slices if self.apart else self.block_n * self.slices // 16
 
     def programs(self, m: int, n: int) -> int:
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
@@ -50,6 +63,7 @@ class Hopper(NamedTuple):
     stages: int
     slots: int
     registers: int
+    quantizes: bool
 
     @property
     def warps(self) -> int:
@@ -77,10 +91,13 @@ class Portable(NamedTuple):
 
 
 Config = FewRows | Hopper | Portable
+Variants = Sequence[tuple[int | None, Config]]
 
 HOPPER_TILES = [(2, 128), (1, 128), (1, 64)]
 # With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
 FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
+WEIGHT_ONLY_TILES = [(8, 16), (16, 32), (128, 128)]
+"""Further ones of the few-rows kernel, which is the only tuned one for 16-bit inputs."""
 PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
 
 
@@ -94,33 +111,48 @@ def is_worth_aligning(m: int, n: int, k: int, gpu: Gpu) -> bool:
     return gpu.is_hopper and max(m, 64) * n * k >= 1 << 25
 
 
-def hopper_config(bands: int, block_n: int, out_dtype: torch.dtype, has_heavy_epilogue: bool = False) -> Hopper:
+def hopper_config(bands: int, block_n: int, problem: Problem, has_heavy_epilogue: bool = False) -> Hopper:
+    is_heavy, itemsize = has_heavy_epilogue or problem.quantizes or problem.parts == 2, problem.out_dtype.itemsize
+    stage = (128 * bands + block_n * problem.parts) * 128 + 2048 * bands * (problem.a_scale == "group")
+    slot = 128 * block_n * itemsize
     # A slow storer needs room for a whole tile, or the multipliers wait for it. That costs a stage.
-    slots = bands if has_heavy_epilogue and out_dtype.itemsize == 2 else 1
-    outbox = slots * 128 * block_n * out_dtype.itemsize
-    stages = min(8, (_SHARED_MEMORY - outbox) // ((128 * bands + block_n) * 128))
-    return Hopper(bands, block_n, stages, slots, 208 if bands == 1 else 216 if has_heavy_epilogue else 224)
+    slots = max(problem.parts, bands if is_heavy and itemsize == 2 else 1)
+    stages = min(8, (_SHARED_MEMORY - slots * slot) // stage)
+    slots = max(slots, min(bands, (_SHARED_MEMORY - stages * stage) // slot))
+    registers = 208 if bands * problem.parts == 1 else 216 if is_heavy else 224
+    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes)
+
+
+def _rows_read(config: FewRows, problem: Problem) -> int:
+    """For each slice of a step, in rows of 128 bytes."""
+    return config.block_m * problem.a_dtype.itemsize + config.block_n * problem.parts
 
 
 def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
-    slices = max(1, 64 // block_n)
-    config = FewRows(block_m, block_n, slices, stages=0)
+    config = FewRows(block_m, block_n, max(1, 64 // block_n), stages=0)
+    programs = config.programs(problem.m, problem.n)
+    fitting = _SHARED_MEMORY // (config.slices * _rows_read(config, problem) * 128 + 2048)
     # Leave room for the programs that share a multiprocessor, or else for one of the next kernel.
-    sharing = max(2, ceil_div(config.programs(problem.m, problem.n), gpu.multiprocessors))
-    fitting = _SHARED_MEMORY // (sharing * slices * (block_m + block_n) * 128)
-    stages = (
-        8 if fitting >= 8 else 6 if fitting >= 6 or config.programs(problem.m, problem.n) <= gpu.multiprocessors else 4
-    )
-    return config._replace(stages=4 if problem.k <= 4 * slices * 128 else stages)
+    shared = fitting // max(2, ceil_div(programs, gpu.multiprocessors))
+    stages = 8 if shared >= 8 else 6 if shared >= 6 or programs <= gpu.multiprocessors else 4
+    return config._replace(stages=min(fitting, 4 if problem.k <= 4 * config.slices * 128 else stages))
+
+
+def weight_only_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
+    return FewRows(block_m, block_n, 4, 4, True) if block_m <= 16 else few_rows_config(block_m, block_n, problem, gpu)
 
 
 def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> Portable:
     bits = (
-        0 if gpu.has_fp8 else 5 if dtype == torch.float8_e5m2 else 4 for dtype in (problem.a_dtype, problem.b_dtype)
+        0 if gpu.has_fp8 or dtype.itemsize > 1 else 5 if dtype == torch.float8_e5m2 else 4
+        for dtype in (problem.a_dtype, problem.b_dtype)
     )
     block_m, block_n, block_k = tile
     # Decoded operands pass through registers, which leaves too few for a wide tile.
-    return Portable(block_m, block_n if gpu.has_fp8 else min(block_n, 64), block_k, *bits)
+    block_n = (
+        128 if problem.quantizes else block_n if gpu.has_fp8 and problem.a_dtype.itemsize < 4 else min(block_n, 64)
+    )
+    return Portable(block_m, block_n, 32 if problem.a_dtype.itemsize == 4 else block_k, *bits)
 
 
 def _straddling(k: int) -> tuple[float, bool]:
@@ -130,7 +162,7 @@ def _straddling(k: int) -> tuple[float, bool]:
 
 def _with_dram(cost: float, problem: Problem) -> float:
     """A soft maximum of `cost` and the time to read the operands once."""
-    reading = (problem.m + problem.n) * problem.k / 2.8e6 * (1.2 if problem.k % 64 else 1)
+    reading = (problem.m + problem.n * problem.parts) * problem.k / 2.8e6 * (1.2 if problem.k % 64 else 1)
     return (cost**4 + reading**4) ** 0.25
 
 
@@ -147,7 +179,8 @@ def _hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     busy = min(1, bands / gpu.multiprocessors / min(config.bands, bands_each))
     is_ragged = problem.m % 128 != 0  # TMA fills the rows past M more slowly than it loads real ones
     row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.68 + 0.32 * busy) * (1 + 0.25 * is_ragged)
-    one_band = max(0.05 + 0.06 * is_ragged + 0.002 * config.block_n, (128 + config.block_n) * row)
+    width = config.block_n * problem.parts
+    one_band = max(0.05 + 0.06 * is_ragged + 0.002 * width, (128 + width) * row)
     if config.bands == 1:
         step = bands_each * one_band
     else:  # a lone band has fewer stages here to hide the latency
@@ -162,7 +195,7 @@ def _few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     programs = config.programs(problem.m, problem.n)
     lines, sectors = _straddling(problem.k)
     steps = ceil_div(problem.k, 128 * config.slices) * config.slices
-    rows = ceil_div(programs, gpu.multiprocessors) * (config.block_m + config.block_n)
+    rows = ceil_div(programs, gpu.multiprocessors) * _rows_read(config, problem)
     row = 0.0016 * (1 + 0.23 * lines + 0.28 * sectors)
     # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
     # where the programs drift apart and each fetches them from DRAM.
@@ -171,40 +204,80 @@ def _few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
 
 
 def _plan_hopper(problem: Problem, gpu: Gpu) -> Hopper:
-    configs = (hopper_config(*tile, problem.out_dtype) for tile in HOPPER_TILES)
-    return min(configs, key=lambda config: _hopper_cost(config, problem, gpu))
+    tiles = (
+        tile for tile in HOPPER_TILES if tile[0] * problem.parts <= 2 and (tile[1] == 128 or not problem.quantizes)
+    )
+    configs = (hopper_config(*tile, problem) for tile in tiles)
+    return min(configs, key=lambda config: (config.stages < 3, _hopper_cost(config, problem, gpu)))
 
 
-def _plan_few_rows(problem: Problem, gpu: Gpu, widest: int = 128) -> FewRows:
-    configs = (few_rows_config(m, n, problem, gpu) for m, n in FEW_ROWS_TILES if n <= widest)
+def _plan_few_rows(problem: Problem, gpu: Gpu, widest: int = 256) -> FewRows:
+    tiles = FEW_ROWS_TILES + WEIGHT_ONLY_TILES * (problem.a_scale == "none" and problem.m > FEW_ROWS)
+    is_grouped = problem.a_scale.endswith("group") or problem.b_group_rows > 0
+    configs = (
+        few_rows_config(m, n, problem, gpu)
+        for m, n in tiles
+        if (n == 128 if problem.quantizes else n <= widest)
+        # A multiprocessor's registers must hold each total, and a partial product that is scaled.
+        and max(64, n) * m * max(1, 64 // n) * (problem.parts + is_grouped) <= 32768
+    )
     return min(configs, key=lambda config: _few_rows_cost(config, problem, gpu))
 
 
 def _can_tune(problem: Problem, gpu: Gpu) -> bool:
-    return gpu.is_hopper and problem.is_aligned and max(problem[:3]) <= MOST_TUNED_SIZE
+    return gpu.is_hopper and problem.is_aligned and max(problem[:3]) <= MOST_TUNED_SIZE and problem.a_dtype.itemsize < 4
+
+
+def _suits_hopper(problem: Problem) -> bool:
+    return problem.a_dtype.itemsize == 1 and problem.b_group_rows % 128 == 0
+
+
+def _plan_with_cost(problem: Problem, gpu: Gpu) -> tuple[Config, float]:
+    few_rows = _plan_few_rows(problem, gpu)
+    cost = _few_rows_cost(few_rows, problem, gpu)
+    if problem.m <= FEW_ROWS or not _suits_hopper(problem):
+        return few_rows, cost
+    hopper = _plan_hopper(problem, gpu)
+    # With more rows the few-rows kernel also runs short of L2 bandwidth, which its cost leaves out.
+    return min((hopper, _hopper_cost(hopper, problem, gpu)), (few_rows, 1.12 * cost), key=lambda plan: plan[1])
 
 
 def plan(problem: Problem, gpu: Gpu) -> Config:
     if not _can_tune(problem, gpu):
         return portable_config(PORTABLE_TILES[0 if problem.m <= 32 else 1 if problem.m <= 512 else 2], problem, gpu)
-    few_rows, hopper = _plan_few_rows(problem, gpu), _plan_hopper(problem, gpu)
-    # With more rows the few-rows kernel also runs short of L2 bandwidth, which its cost leaves out.
-    if problem.m <= FEW_ROWS or 1.12 * _few_rows_cost(few_rows, problem, gpu) < _hopper_cost(hopper, problem, gpu):
-        return few_rows
-    return hopper
+    return _plan_with_cost(problem, gpu)[0]
 
 
-def plan_dynamic(problem: Problem, gpu: Gpu) -> list[tuple[int | None, Config]]:
+def cost(problem: Problem, gpu: Gpu) -> float:
+    """Of a tuned kernel."""
+    return _plan_with_cost(problem, gpu)[1]
+
+
+def should_quantize_inside(problem: Problem, gpu: Gpu) -> bool:
+    """For a scale that is "own": whether each program quantizing the whole input costs less than another launch."""
+    if not _can_tune(problem, gpu) or problem.m > FEW_ROWS:
+        return False
+    quantized = problem._replace(a_dtype=torch.float8_e4m3fn, a_scale=problem.a_scale.removeprefix("own "))
+    return cost(problem, gpu) < cost(quantized, gpu) + LAUNCH
+
+
+def should_quantize_result(problem: Problem, gpu: Gpu) -> bool:
+    """Whether tiles that are 128 wide cost less than a second kernel, which writes and reads the floats."""
+    second_kernel = LAUNCH + problem.m * problem.n * 2 * problem.out_dtype.itemsize / 2.8e6
+    return cost(problem, gpu) < cost(problem._replace(quantizes=False), gpu) + second_kernel
+
+
+def plan_dynamic(problem: Problem, gpu: Gpu) -> Variants:
     """For all row counts on the same side of `FEW_ROWS` as `problem.m`: (most rows, config), the last for any number.
 
     The configs belong to one kernel and agree in their warps, so one launch can choose among them.
     """
-    if not _can_tune(problem, gpu):
+    if not _can_tune(problem, gpu) or (problem.m > FEW_ROWS and not _suits_hopper(problem)):
         return [(None, plan(problem._replace(m=16 if problem.m <= FEW_ROWS else 1024), gpu))]
     if problem.m <= FEW_ROWS:
         by_rows = {_plan_few_rows(problem._replace(m=rows), gpu, widest=64): rows for rows in (16, 32, FEW_ROWS)}
         *smaller, last = by_rows
         return [*((by_rows[config], config) for config in smaller), (None, last)]
-    narrow, large = hopper_config(1, 64, problem.out_dtype), _plan_hopper(problem._replace(m=1 << 16), gpu)
-    one_wave = gpu.multiprocessors // ceil_div(problem.n, 64) * 128
+    narrow, large = hopper_config(1, 64, problem), _plan_hopper(problem._replace(m=1 << 16), gpu)
+    one_wave = 0 if problem.quantizes else gpu.multiprocessors // ceil_div(problem.n, 64) * 128
     return [(one_wave, narrow), (None, large)] if one_wave and narrow != large else [(None, large)]

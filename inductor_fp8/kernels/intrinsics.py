@@ -8,7 +8,8 @@ from .. import ptx
 
 _EXACT_QUOTIENT, _EXACT_RECIPROCAL = tl.constexpr(ptx.EXACT_QUOTIENT), tl.constexpr(ptx.EXACT_RECIPROCAL)
 _ROUND_TO_E4M3, _ROUND_TO_E5M2 = tl.constexpr(ptx.ROUND_TO_E4M3), tl.constexpr(ptx.ROUND_TO_E5M2)
-_FAST_RECIPROCAL = tl.constexpr(ptx.FAST_RECIPROCAL)
+_FAST_RECIPROCAL, _E4M3_PAIR_TO_BF16 = tl.constexpr(ptx.FAST_RECIPROCAL), tl.constexpr(ptx.E4M3_PAIR_TO_BF16)
+_QUOTIENT_WITHIN_RANGE, _ROUND_TO_BF16 = tl.constexpr(ptx.QUOTIENT_WITHIN_RANGE), tl.constexpr(ptx.ROUND_TO_BF16)
 
 
 @triton.jit
@@ -45,6 +46,27 @@ def divide_exactly(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """`x / divisor` in fp32, correctly rounded, and cheap where many `x` share a divisor."""
     operands = (x, divisor, _run(_EXACT_RECIPROCAL, divisor))
     return tl.inline_asm_elementwise(_EXACT_QUOTIENT, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def divide_within_range(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The same with no subroutine, for a divisor of 1e-18 to 1e36 or infinity that makes no finite `x` overflow."""
+    finite, guess = tl.minimum(divisor, 3.4028234663852886e38), _run(_FAST_RECIPROCAL, divisor)  # 0 * inf is NaN
+    operands = (x, finite, tl.fma(guess, tl.fma(-finite, guess, 1.0), guess))  # as `rcp.rn` computes it in this range
+    return tl.inline_asm_elementwise(_QUOTIENT_WITHIN_RANGE, "=f,f,f,f", operands, tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The fp32 values that `x` would have as DTYPE. Converting a lone value takes the slow unit, and a pair does not."""
+    return _run(_ROUND_TO_BF16, x) if DTYPE.is_bf16() else x.to(DTYPE).to(tl.float32)
+
+
+@triton.jit
+def widen_fp8(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if x.dtype.is_fp8e4nv() and DTYPE.is_bf16():
+        x = tl.inline_asm_elementwise(_E4M3_PAIR_TO_BF16, "=r,h", [x], tl.bfloat16, is_pure=True, pack=2)
+    return x.to(DTYPE)
 
 
 @triton.jit

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import MIN_AMAX, largest
 from ..layout import (
     PER_TENSOR,
     Block,
@@ -25,15 +24,8 @@ from ..layout import (
 from .indexing import offset_of
 from .intrinsics import cast_to_fp8, divide_exactly
 from .launch import Launch, allocator
+from .quantize_math import encode, largest_magnitude, scale_for
 from .quantize_plan import block_extent, plan_elementwise, plan_one_pass
-
-_MIN_AMAX = tl.constexpr(MIN_AMAX)
-
-
-@triton.jit
-def _scale_from_amax(amax: tl.tensor, cap: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    bounded = tl.maximum(tl.minimum(amax, cap, tl.PropagateNan.ALL), _MIN_AMAX, tl.PropagateNan.ALL)
-    return tl.div_rn(bounded, LARGEST)
 
 
 @triton.jit(do_not_specialize=["M", "count"])
@@ -51,8 +43,8 @@ def _quantize_blocks(
     block_col_units: tl.tensor,
     across: tl.tensor,
     count: tl.tensor,
-    cap: tl.tensor,
-    LARGEST: tl.constexpr,
+    CAP: tl.constexpr,
+    DTYPE: tl.constexpr,
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -64,23 +56,19 @@ def _quantize_blocks(
     rows = (blocks // across).to(tl.int64)[:, None, None] * block_rows + inner_rows
     cols = (blocks % across).to(tl.int64)[:, None, None] * block_cols + inner_cols
     mask = (inner_rows < block_rows) & (rows < M) & (inner_cols < block_cols) & (cols < K)
-    values = tl.load(x + offset_of(rows, row_sizes, row_strides) * UNIT + cols * k_stride, mask, other=0.0).to(
-        tl.float32
-    )
-    # Compared as integers, NaN is the largest magnitude and so survives the maximum.
-    amax = tl.max(tl.max(tl.abs(values).to(tl.int32, bitcast=True), 2), 1).to(tl.float32, bitcast=True)
-    scales = _scale_from_amax(amax, cap, LARGEST)
-    tl.store(scale + blocks, scales, blocks < count)
-    tl.store(q + rows * K + cols, cast_to_fp8(divide_exactly(values, scales[:, None, None]), q.dtype.element_ty), mask)
+    values = tl.load(x + offset_of(rows, row_sizes, row_strides) * UNIT + cols * k_stride, mask, other=0.0)
+    scales = scale_for(tl.max(largest_magnitude(values, 2), 1, keep_dims=True), CAP, DTYPE)
+    tl.store(scale + blocks[:, None, None], scales, blocks[:, None, None] < count)
+    tl.store(q + rows * K + cols, encode(values, scales, CAP, DTYPE), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _scales_from_amaxes(
-    amax: tl.tensor, scale: tl.tensor, count: tl.tensor, cap: tl.tensor, LARGEST: tl.constexpr
+    amax: tl.tensor, scale: tl.tensor, count: tl.tensor, CAP: tl.constexpr, DTYPE: tl.constexpr
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     amaxes = tl.load(amax + index, index < count).to(tl.float32)
-    tl.store(scale + index, _scale_from_amax(amaxes, cap, LARGEST), index < count)
+    tl.store(scale + index, scale_for(amaxes.to(tl.int32, bitcast=True), CAP, DTYPE), index < count)
 
 
 @triton.jit
@@ -159,7 +147,7 @@ def prepare_quantize(
 
     shape, device, (m, k) = x.shape, x.device, matrix_shape(x.shape)
     scales, (down, across) = scale_shape(shape, block), block_counts(shape, block)
-    recipe = (down * across, amax_cap or torch.inf, largest(dtype))
+    recipe = (down * across, amax_cap or 0.0, tl.float8e5 if dtype == torch.float8_e5m2 else tl.float8e4nv)
     if config := plan_one_pass(m, k, block):
         rows, cols = block_extent(m, k, block)
         *matrix, unit = _matrix_arguments(x, cols)

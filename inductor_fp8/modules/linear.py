@@ -39,6 +39,15 @@ class Fp8Weight(NamedTuple):
     values: nn.Parameter
     scale: nn.Parameter
     float_dtype: torch.dtype
+    error: float | None = None
+    """Of its first rows, relative to their norm."""
+
+
+def _sampled_error(weight: Tensor, values: Tensor, scale: Tensor, block: Block) -> float:
+    blocks = max(1, _CHUNK // max(1, abs(block[0]) * weight.shape[1]))
+    sample = weight[: blocks * abs(block[0])].float()
+    rounded = dequantize(values[: len(sample)], scale[:blocks], block, out_dtype=torch.float32)
+    return ((rounded - sample).norm() / sample.norm()).nan_to_num().item()
 
 
 @torch.no_grad()
@@ -66,7 +75,8 @@ def quantize_weight(name: str, weight: Tensor, scheme: Scheme) -> Fp8Weight:
         raise ValueError(
             f"`{name}` holds NaN or infinite values, which would spoil every value that shares their scale."
         )
-    return Fp8Weight(nn.Parameter(values, requires_grad=False), nn.Parameter(scale, requires_grad=False), weight.dtype)
+    error = None if weight.is_meta else _sampled_error(weight, values, scale, block)
+    return Fp8Weight(*(nn.Parameter(x, requires_grad=False) for x in (values, scale)), weight.dtype, error)  # type: ignore[call-arg, arg-type]
 
 
 class Linear(nn.Linear):
@@ -81,6 +91,10 @@ class Linear(nn.Linear):
     """The dtype that `.weight` shows. It follows `.to(dtype)`."""
     is_transposed: bool
     """Whether `.weight` is [K, N], as the Transformers `Conv1D` that this layer replaced had it."""
+    weight_error: float | None = None
+    """What quantizing the weight lost, if that was done here."""
+    has_picked_input_block = False
+    """Whether `convert` chose it, in which case a state dict's own replaces it."""
 
     def __init__(
         self,
@@ -105,7 +119,7 @@ class Linear(nn.Linear):
         # The scale first: code that takes a model's dtype from its first parameter must not get FP8.
         layer.weight_scale, layer.fp8_weight, layer.float_dtype = weight.scale, weight.values, weight.float_dtype
         layer.out_features, layer.in_features = weight.values.shape
-        layer.scheme, layer.is_transposed = scheme, is_transposed
+        layer.scheme, layer.is_transposed, layer.weight_error = scheme, is_transposed, weight.error
         layer._declare_input_scale()
 
     def _declare_input_scale(self) -> None:
@@ -179,6 +193,7 @@ class Linear(nn.Linear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight"] = destination.pop(f"{prefix}fp8_weight")
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["input_block"] = self.scheme.input_block
 
     def _load_from_state_dict(
         self,
@@ -207,6 +222,9 @@ class Linear(nn.Linear):
                     )
                     return
             state[own_key], state[scale_key] = state.pop(key), state[scale_key].float()
+            self.weight_error = None
+            if self.has_picked_input_block and "version" in local_metadata:
+                self.scheme = self.scheme._replace(input_block=local_metadata.get("input_block", PER_ROW))
         if (input_key := f"{prefix}input_scale") in state:
             if state[input_key].numel() != 1 or self.scheme.input_block is None or self.scheme.amax_cap is not None:
                 error_msgs.append(

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..layout import PER_ROW, PER_TENSOR, Block
+from ..device import gpu_of
+from ..layout import COMPUTED_KINDS, PER_ROW, PER_TENSOR, Block
 from . import dequantize, quantize, scaled_mm
 from .checks import check_floats, check_product, check_recipe, check_scale
 from .gradients import differentiate
@@ -54,7 +55,25 @@ def _check(
         raise ValueError("`input_scale` and `amax_cap` quantize `x`, which `input_block=None` turns off. Drop them.")
 
 
-def _prepare(*args: object) -> Function:
+def _prepare(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    weight_block: Block,
+    input_block: Block,
+    input_scale: Tensor | None,
+    amax_cap: float | None,
+    weight_only: bool,
+) -> Function:
+    gpu, kind = gpu_of(x.device), None if input_scale is not None else COMPUTED_KINDS.get(tuple(input_block))
+    if gpu and scaled_mm.has_kernel(x, weight, None, weight_scale, input_block, weight_block):
+        from ..kernels.gemm import prepare_gemm, quantizes_inside
+
+        recipe = None if weight_only or kind is None else (kind, amax_cap)
+        if weight_only or (kind and quantizes_inside(x, weight, weight_scale, kind, weight_block, gpu)):
+            multiply = prepare_gemm(x, weight, None, weight_scale, bias, input_block, weight_block, x.dtype, recipe)
+            return lambda x, weight, weight_scale, bias, *_: multiply(x, weight, None, weight_scale, bias)
     first, second = prepared_on_first_call(quantize.prepare), prepared_on_first_call(scaled_mm.prepare)
     return functools.partial(reference, quantize=first, multiply=second)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..device import gpu_of
 from ..formats import FLOAT_DTYPES
-from ..layout import PER_ROW, Block, as_matrix, is_empty, is_row_scaled, map_blocks
+from ..layout import PER_ROW, Block, as_matrix, is_empty, is_row_scaled, map_blocks, scale_kind
 from .checks import check_dtype, check_fp8, check_product, check_scale
 from .gradients import differentiate
 from .library import Function, define
@@ -49,10 +49,10 @@ def _check(
     check_dtype("out_dtype", out_dtype, FLOAT_DTYPES)
 
 
-def has_kernel(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, block_a: Block, block_b: Block) -> bool:
+def has_kernel(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor, block_a: Block, block_b: Block) -> bool:
     """Whether a GEMM kernel computes this product. If not, the reference does."""
-    row_scaled = is_row_scaled(scale_a, block_a) and is_row_scaled(scale_b, block_b)
-    return gpu_of(a.device) is not None and row_scaled and not is_empty(a) and not is_empty(b)
+    has_kinds = (scale_a is None or scale_kind(scale_a, block_a)) and scale_kind(scale_b, block_b)
+    return gpu_of(a.device) is not None and bool(has_kinds) and not is_empty(a) and not is_empty(b)
 
 
 def prepare(
@@ -69,7 +69,7 @@ def prepare(
         return reference
     from ..kernels.gemm import prepare_gemm
 
-    return prepare_gemm(a, b, scale_a, scale_b, bias, out_dtype)
+    return prepare_gemm(a, b, scale_a, scale_b, bias, block_a, block_b, out_dtype)
 
 
 def bias_gradient(grad: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def assert_fits(kernel):
     ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)]
 )
 def test_hopper(compiled, monkeypatch, tile, dtype, is_heavy):
-    monkeypatch.setattr(gemm_plan, "plan", lambda *args: gemm_plan.hopper_config(*tile, dtype, is_heavy))
+    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_plan.hopper_config(*tile, problem, is_heavy))
     fp8.scaled_mm(*operands(32, 32, 32, "cpu"), out_dtype=dtype)
     code = offline.machine_code(compiled[0])
     assert compiled[0].metadata.shared <= 232448

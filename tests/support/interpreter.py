@@ -56,6 +56,14 @@ def _patch_interpreter():
         scope.set_attr(language, "inline_asm_elementwise", _inline_asm)
 
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = patch_tensor_index, patch_inline_asm
+    dot = interpreter.InterpreterBuilder.create_dot  # which would multiply the bits of bf16
+
+    def widen(x):
+        if x.dtype != tl.bfloat16:
+            return x
+        return interpreter.TensorHandle(_convert(x.data, x.dtype, tl.float32).view(np.float32), tl.float32)
+
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
     # The interpreter's own gives a scalar comparison's result the dtype of its operands, which is no mask.
     interpreter.InterpreterBuilder.create_splat = lambda self, block, x: interpreter.TensorHandle(
         np.full(block.shape, x.data.flat[0]), x.dtype.scalar

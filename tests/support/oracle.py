@@ -1,9 +1,15 @@
 """Inputs, and results computed in fp64 without the plugin's help."""
 
+import functools
+
 import torch
 from torch._inductor.utils import run_and_get_code
 
+import inductor_fp8 as fp8
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+convert = functools.partial(fp8.convert, convert_small=True)
 
 
 def random_fp8(*shape, dtype=E4M3, device="cpu"):
@@ -52,3 +58,12 @@ def compile_and_run(function, *args, **options):
     """The compiled function's result, and the source that Inductor generated for it."""
     result, sources = run_and_get_code(torch.compile(function, fullgraph=True, **options), *args)
     return result, "\n".join(sources)
+
+
+def whole_numbers(rows, cols, block, device, dtype=E4M3):
+    """(q, scale, their product in fp64). Products of these have one right sum, in whatever order they are added."""
+    q = torch.randint(-4, 5, (rows, cols), device=device).to(dtype)
+    steps = [size if step == -1 else step for size, step in zip((rows, cols), block, strict=True)]
+    scale = 2.0 ** torch.randint(-3, 0, (-(-rows // steps[0]), -(-cols // steps[1])), device=device)
+    spread = scale.repeat_interleave(steps[0], 0).repeat_interleave(steps[1], 1)[:rows, :cols]
+    return q, scale, q.double() * spread

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import torch
 
 
 def _fma(a, b, c):
@@ -18,6 +19,8 @@ def evaluate(code, inputs):
     """The value of `$0`, for fp32 `inputs`. Instructions that compute nothing give zeros."""
     if "griddepcontrol" in code or "prefetch" in code:
         return np.zeros(inputs[0].shape if inputs else 1, np.int32)
+    if "cvt.rn.f16x2.e4m3x2 halves, $1" in code:  # works on pairs, and so is not interpreted
+        return torch.from_numpy(inputs[0].copy()).view(torch.float8_e4m3fn).bfloat16().view(torch.uint16).numpy()
     registers = {f"${number}": value for number, value in enumerate(inputs, 1)}
 
     def read(name, dtype):
@@ -32,6 +35,8 @@ def evaluate(code, inputs):
                 registers[target] = _INTEGER[name](*(read(source, np.int32) for source in sources))
             elif opcode == "setp.nan.f32":
                 registers[target] = np.isnan(read(sources[0], np.float32)) | np.isnan(read(sources[1], np.float32))
+            elif opcode == "cvt.rn.bf16x2.f32" and sources[1] == "0f00000000":
+                registers[target] = torch.tensor(read(sources[0], np.float32)).bfloat16().float().numpy()
             elif name == "selp":
                 registers[target] = np.where(registers[sources[2]], registers[sources[0]], registers[sources[1]])
             else:
