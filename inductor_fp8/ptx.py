@@ -35,10 +35,15 @@ ROUND_TO_E4M3, ROUND_TO_E5M2 = _ROUND_TO_FP8.format("e4m3"), _ROUND_TO_FP8.forma
 
 ROUND_TO_BF16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 
-E4M3_PAIR_TO_BF16 = (
-    "{ .reg .b16 low, high; .reg .b32 halves, first, second; cvt.rn.f16x2.e4m3x2 halves, $1;"
-    " mov.b32 {low, high}, halves; cvt.f32.f16 first, low; cvt.f32.f16 second, high;"
-    " prmt.b32 $0, first, second, 0x7632; }"
+_WIDEN_PAIR = (
+    " cvt.rn.f16x2.e4m3x2 halves, {0}; mov.b32 {{low, high}}, halves; cvt.f32.f16 first, low;"
+    " cvt.f32.f16 second, high; prmt.b32 {1}, first, second, 0x7632;"
+)
+FOUR_E4M3_TO_BF16 = (
+    "{ .reg .b16 front, back, low, high; .reg .b32 halves, first, second; mov.b32 {front, back}, $2;"
+    + _WIDEN_PAIR.format("front", "$0")
+    + _WIDEN_PAIR.format("back", "$1")
+    + " }"
 )
 """Triton's own converts each fp16 to bf16 on the slow unit that also computes exponentials."""
 

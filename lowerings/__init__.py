@@ -21,6 +21,7 @@ def install() -> None:
         gelu,
         gemm,
         lookup,
+        overlap,
         reductions,
         softmax,
         softmax_takeover,
@@ -28,6 +29,6 @@ def install() -> None:
         unpack,
     )
 
-    operators = (epilogue, gemm, unpack, softmax, decompositions, reductions, lookup, gelu, fusion)
+    operators = (epilogue, gemm, unpack, softmax, decompositions, reductions, overlap, lookup, gelu, fusion)
     for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm, attention):
         extension.install()

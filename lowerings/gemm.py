@@ -67,6 +67,17 @@ def _run_steps(gemm: Gemm, shape: Sequence[sympy.Expr]) -> Any:
     return list(values.values())[-1]
 
 
+def _adjusted(config: gemm_plan.Config, problem: gemm_plan.Problem, is_k_static: bool, is_after_inductor: bool) -> Any:
+    if not isinstance(config, gemm_plan.FewRows):
+        return config
+    import os
+    total = float(os.environ.get("PREFETCH", "8")) * 1e6
+    each = int(min(problem.k + 511, total / (problem.n * problem.parts)))
+    prefetch = each // 128 * 128 if config.block_n >= 32 else each // 512 * 512
+    prefetch *= is_after_inductor and problem.m <= FEW_ROWS
+    return config._replace(has_tail=config.has_tail or not is_k_static, prefetch=prefetch)
+
+
 def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
     """Returns each layer's product, or the steps' result, or that quantized and its scale. `names` are for `explain`."""
     from inductor_fp8.kernels.trust import tuned_kernels_work  # imports Triton
@@ -93,6 +104,10 @@ def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
         for limit in (FEW_ROWS, MOST_TUNED_SIZE):
             sizes.holds(sympy.Le(m, limit))  # so that the other side gets its own graph
 
+    is_after_inductor = isinstance(V.graph.try_get_buffer(a.get_name()), ir.ComputedBuffer)
+    variants = [
+        (most, _adjusted(config, problem, k.is_number, is_after_inductor)) for most, config in variants
+    ]
     stored = gemm._replace(x=a, scale=_stored(gemm.scale), layers=layers)
     chain = _run_steps(gemm, [*leading, n]) if gemm.steps or gemm.quantizer else None
     job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, variants, gpu, names)

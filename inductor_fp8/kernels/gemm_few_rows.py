@@ -22,33 +22,55 @@ from .gemm_common import (
     scale_and_round,
     tile_position,
 )
-from .intrinsics import let_next_kernel_start, wait_for_previous_kernel, widen_fp8
+from .intrinsics import let_next_kernel_start, prefetch_run_to_l2, wait_for_previous_kernel, widen_fp8
 from .quantize_math import encode, largest_magnitude, scale_for
 
 
 @triton.jit
-def _stack(
-    first: tl.tensor, size: tl.tensor, ROWS: tl.constexpr, SLICES: tl.constexpr, APART: tl.constexpr
-) -> tl.tuple:
-    """ROWS rows, once for each slice: their numbers, where their slices start, and whether they exist."""
+def _stack(first: tl.tensor, ROWS: tl.constexpr, SLICES: tl.constexpr, APART: tl.constexpr) -> tl.tuple:
+    """ROWS rows, once for each slice: their numbers, and where their slices start."""
     if APART:
         rows, slices = tl.arange(0, ROWS)[None, :], tl.arange(0, SLICES)[:, None]
     else:
         rows, slices = tl.arange(0, SLICES * ROWS) % ROWS, tl.arange(0, SLICES * ROWS) // ROWS
-    return first + rows, slices * 128, first + rows < size
+    return first + rows, slices * 128
 
 
 @triton.jit
-def _load_slices(pointer: tl.tensor, row_stride: tl.tensor, stack: tl.tuple, k: tl.tensor, K: tl.tensor) -> tl.tensor:
-    rows, starts, exists = [tl.expand_dims(part, -1) for part in stack]
-    within = starts + tl.arange(0, 128)
-    return tl.load(pointer + rows.to(tl.int64) * row_stride + within + k, exists & (within < K - k), other=0.0)
+def _load(pointers: tl.tensor, exists: tl.tensor, k: tl.tensor, K: tl.tensor, HAS_TAIL: tl.constexpr) -> tl.tensor:
+    """With one warp to a scheduler, every instruction of the loop counts, and a mask takes several for each load."""
+    return tl.load(pointers, exists & (k < K) if HAS_TAIL else exists, other=0.0)
 
 
 @triton.jit
-def _load_group_scales(scale: tl.tuple, layer: tl.tensor, stack: tl.tuple, k: tl.tensor, K: tl.tensor) -> tl.tensor:
+def _load_slices(operand: tl.tuple, stack: tl.tuple, step: tl.tuple, HAS_TAIL: tl.constexpr) -> tl.tensor:
     rows, starts, exists = stack
-    return tl.load(group_scales(scale, layer, rows, starts + k), exists & (starts < K - k), other=0.0)
+    k, K = step
+    within = starts.expand_dims(-1) + tl.arange(0, 128)
+    pointers = operand[0] + rows.expand_dims(-1).to(tl.int64) * operand[1] + within
+    return _load(pointers + k, exists.expand_dims(-1), within, K - k, HAS_TAIL)
+
+
+@triton.jit
+def _load_group_scales(
+    scale: tl.tuple, layer: tl.tensor, stack: tl.tuple, step: tl.tuple, HAS_TAIL: tl.constexpr
+) -> tl.tensor:
+    rows, starts, exists = stack
+    k, K = step
+    pointers = group_scales(scale, layer, rows, starts) + tl.cast(k >> 7, tl.int64) * scale[2]
+    return _load(pointers, exists, starts, K - k, HAS_TAIL)
+
+
+@triton.jit
+def _prefetch_weights(
+    b: tl.tuple, place: tl.tuple, K: tl.tensor, PARTS: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr
+) -> None:
+    """The first BYTES of each row. Unlike a load, this is harmless while the previous kernel may still write."""
+    layer, first, width = place
+    rows, starts = first + tl.arange(0, 256) % ROWS, tl.arange(0, 256) // ROWS * (BYTES * ROWS // 256)
+    size = tl.where(rows < width, tl.minimum(K - starts, BYTES * ROWS // 256), 0)
+    for part in tl.static_range(PARTS):
+        prefetch_run_to_l2(pick(b[0], layer + part) + rows.to(tl.int64) * b[1] + starts, size)
 
 
 @triton.jit
@@ -90,6 +112,8 @@ def few_rows_gemm(
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
     APART: tl.constexpr,
+    HAS_TAIL: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     M, N, K = sizes[0], sizes[1], sizes[2]
     PARTS: tl.constexpr = len(b[0]) // len(sizes[3])
@@ -99,15 +123,19 @@ def few_rows_gemm(
         down, across = tile_position(tl.program_id(0), tiles_down, tiles_across, 16)
     else:
         down, across = tl.program_id(0) % tiles_down, tl.program_id(0) // tiles_down
+    layer, first_weight, width = find_layer(sizes, across * BLOCK_N)
+    if PREFETCH > 0:
+        _prefetch_weights(b, (layer, first_weight, width), K, PARTS, BLOCK_N, PREFETCH)
     wait_for_previous_kernel()
     let_next_kernel_start()
     if tl.program_id(0) >= tiles_down * tiles_across:
         return
 
     rows, cols = down * BLOCK_M + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)
-    layer, first_weight, width = find_layer(sizes, across * BLOCK_N)
-    a_stack = _stack(down * BLOCK_M, M, BLOCK_M, SLICES, APART)
-    b_stack = _stack(first_weight, width, BLOCK_N, SLICES, APART)
+    a_rows, a_starts = _stack(down * BLOCK_M, BLOCK_M, SLICES, APART)
+    b_rows, b_starts = _stack(first_weight, BLOCK_N, SLICES, APART)
+    a_stack = a_rows, a_starts, a_rows < M
+    b_stack = tl.minimum(b_rows, width - 1), b_starts, tl.full(b_rows.shape, True, tl.int1)  # the last row repeats
     by_column: tl.tuple = ()
     totals: tl.tuple = ()
     for part in tl.static_range(PARTS):
@@ -120,7 +148,7 @@ def few_rows_gemm(
         scale_a = load_by_row(scaling[0], 0, rows, M, 1)
 
     for k in tl.range(0, K, SLICES * 128, num_stages=STAGES):
-        inputs = _load_slices(a[0], a[1], a_stack, k, K)
+        inputs = _load_slices(a, a_stack, (k, K), HAS_TAIL)
         if A_SCALE == "own group":
             divisor = scale_for(largest_magnitude(inputs, 1), scaling[0][1], tl.float8e4nv)
         if A_SCALE == "own group" or A_SCALE == "own row":
@@ -128,17 +156,17 @@ def few_rows_gemm(
         inputs = inputs.permute(0, 2, 1) if APART else tl.trans(inputs)
         sums: tl.tuple = ()
         for part in tl.static_range(PARTS):
-            weights = _load_slices(pick(b[0], layer + part), b[1], b_stack, k, K)
+            weights = _load_slices((pick(b[0], layer + part), b[1]), b_stack, (k, K), HAS_TAIL)
             if A_SCALE == "none":
                 weights = widen_fp8(weights, inputs.dtype)
             if A_SCALE == "group" or A_SCALE == "own group" or scaling[1][0] == "group":
                 partial = tl.dot(weights, inputs, max_num_imprecise_acc=128)
                 if A_SCALE == "group":
-                    partial *= _load_group_scales(scaling[0], 0, a_stack, k, K)[None, :]
+                    partial *= _load_group_scales(scaling[0], 0, a_stack, (k, K), HAS_TAIL)[None, :]
                 elif A_SCALE == "own group":
                     partial *= tl.trans(divisor)
                 if scaling[1][0] == "group":
-                    partial *= _load_group_scales(scaling[1], layer + part, b_stack, k, K).expand_dims(-1)
+                    partial *= _load_group_scales(scaling[1], layer + part, b_stack, (k, K), HAS_TAIL).expand_dims(-1)
                 sums += (totals[part] + partial,)
             else:
                 sums += (tl.dot(weights, inputs, totals[part], max_num_imprecise_acc=128),)

@@ -22,8 +22,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .gemm_common import find_layer, group_scales, load_by_column, load_by_row, scale_and_round
-from .gemm_hopper_outbox import hand_over, make_outbox, store_last_band, storer
-from .gemm_hopper_ring import first_turn, loader, make_ring, next_turn, read_group_scales
+from .gemm_hopper_outbox import hand_over, make_outbox, store_own_slab, storer
+from .gemm_hopper_ring import loader, make_ring, next_turn
+from .gemm_hopper_scales import fetcher, make_shelf, read_scales, wait_for_scales
 from .gemm_hopper_schedule import for_each_tile
 from .intrinsics import let_next_kernel_start, wait_for_previous_kernel
 
@@ -34,19 +35,19 @@ _ROOM_FOR_THREE = gl.constexpr(224 if triton.__version__.startswith("3.6.") else
 
 @gluon.jit
 def _start_product(
-    ring: gl.tuple, turn: gl.tuple, BAND: gl.constexpr, PART: gl.constexpr, MULTIPLIER: gl.constexpr, into: gl.tensor
+    ring: gl.tuple, turn: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr, MULTIPLIER: gl.constexpr, into: gl.tensor
 ) -> gl.base_value:
     """Start overwriting `into` with one stage's product. The tensor cores never sum more than that 128 of K."""
     STAGES: gl.constexpr = ring[2].shape[0]
-    a = ring[0].index(BAND * STAGES + (turn[0] >> 1)).slice(64 * MULTIPLIER, 64)
-    b = ring[1].index(PART * STAGES + (turn[0] >> 1)).permute((1, 0))
+    a = ring[0].index(BAND * STAGES + (turn >> 1)).slice(64 * MULTIPLIER, 64)
+    b = ring[1].index(PART * STAGES + (turn >> 1)).permute((1, 0))
     return warpgroup_mma(a, b, into, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _step_scales(
-    ring: gl.tuple,
-    turn: gl.tuple,
+    shelf: gl.tuple,
+    place: gl.tensor,
     scale_b: gl.tuple,
     weights: gl.tuple,
     k: gl.tensor,
@@ -59,8 +60,8 @@ def _step_scales(
     if scale_b[0] == "group":
         layer, first, width = weights
         factor = gl.load(group_scales(scale_b, layer + PART, gl.minimum(first, width - 1), k))
-    if len(ring) == 5:
-        factor = read_group_scales(ring, turn, SLAB, gl.SliceLayout(1, MMA))[:, None] * factor
+    if len(shelf) > 0:
+        factor = read_scales(shelf, place, SLAB, gl.SliceLayout(1, MMA))[:, None] * factor
     return factor
 
 
@@ -86,14 +87,16 @@ def _spread_columns(by_column: gl.tuple, MMA: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _multiply_tile(
     ring: gl.tuple,
+    shelf: gl.tuple,
     scaling: gl.tuple,
     outbox: gl.tuple,
+    storing: gl.tuple,
     MULTIPLIER: gl.constexpr,
     REGISTERS: gl.constexpr,
     sizes: gl.tuple,
     row: gl.tensor,
     col: gl.tensor,
-    turn: gl.tuple,
+    counters: gl.tuple,
     bands_done: gl.tensor,
     is_last: gl.tensor,
     BANDS: gl.constexpr,
@@ -107,13 +110,13 @@ def _multiply_tile(
     partial = gl.zeros((64, BLOCK_N), gl.float32, MMA)
     weights = find_layer(sizes, col)
 
-    turn = first_turn(ring, turn)
+    turn, place = counters
 
     # The first stage goes straight into the totals, unless it has scales of its own.
     STARTS_IN_TOTALS: gl.constexpr = scaling[0][0] != "group" and scaling[1][0] != "group"
     first, second = partial, partial
     if STARTS_IN_TOTALS:
-        mbarrier.wait(loaded.index(turn[0] >> 1), turn[0] & 1)
+        mbarrier.wait(loaded.index(turn >> 1), turn & 1)
         started = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
         if BAND + PART:
             also_started = _start_product(ring, turn, BAND, PART, MULTIPLIER, partial)
@@ -131,26 +134,28 @@ def _multiply_tile(
                 second += 0.0  # moves it to ordinary registers
         else:
             first = warpgroup_mma_wait(0, (started,))
-        mbarrier.arrive(consumed.index(turn[0] >> 1))
-        turn = next_turn(ring, turn)
+        mbarrier.arrive(consumed.index(turn >> 1))
+        turn = next_turn(turn, loaded.shape[0])
 
     # The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and then ptxas spills.
     for k in range(128 * STARTS_IN_TOTALS, sizes[2] + gl.program_id(1), 128):
-        mbarrier.wait(loaded.index(turn[0] >> 1), turn[0] & 1)
+        mbarrier.wait(loaded.index(turn >> 1), turn & 1)
+        if len(shelf) > 0:
+            wait_for_scales(shelf, place)
         product = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
-        factor = _step_scales(ring, turn, scaling[1], weights, k, MULTIPLIER, 0, MMA)
+        factor = _step_scales(shelf, place, scaling[1], weights, k, MULTIPLIER, 0, MMA)
         partial = warpgroup_mma_wait(0, (product,))
         if BAND + PART:
             first += partial * factor
             product = _start_product(ring, turn, BAND, PART, MULTIPLIER, partial)
-            factor = _step_scales(ring, turn, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
+            factor = _step_scales(shelf, place, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
             partial = warpgroup_mma_wait(0, (product,))
-        mbarrier.arrive(consumed.index(turn[0] >> 1))
+        mbarrier.arrive(consumed.index(turn >> 1))
         if BAND + PART:
             second += partial * factor
         else:
             first += partial * factor
-        turn = next_turn(ring, turn)
+        turn, place = next_turn(turn, loaded.shape[0]), place + 1
 
     by_column = _spread_columns(first_cols, MMA)
     first_slab = scale_and_round(first, first_rows, by_column, outbox[0].dtype)
@@ -161,14 +166,38 @@ def _multiply_tile(
     hand_over((first_slab, second_slab) if PART else (first_slab,), outbox, bands_done, MULTIPLIER)
     if BAND:
         hand_over((second_slab,), outbox, bands_done + 1, MULTIPLIER)
-    return turn
+    if storing[5]:
+        store_own_slab(outbox, storing, sizes, (row + 128 * BAND, col, bands_done + BANDS), MULTIPLIER)
+    return turn, place + 3 & -4
 
 
 @gluon.jit
-def _multiplier(arguments: gl.tuple, storing: gl.tuple, sizes: gl.tuple, BANDS: gl.constexpr) -> None:
-    outbox = arguments[2]
-    last = for_each_tile(_multiply_tile, arguments, sizes, BANDS, outbox[0].shape[2])
-    store_last_band(outbox, storing, sizes, last, arguments[3])
+def _multiplier(
+    parts: gl.tuple, MULTIPLIER: gl.constexpr, REGISTERS: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple
+) -> None:
+    """`parts` are the first arguments of `_multiply_tile`."""
+    last = for_each_tile(_multiply_tile, (parts[0], parts[1], parts[2], parts[3], parts[4], MULTIPLIER, REGISTERS), sizes, *SCHEDULE)
+    if not parts[4][5] and last[2] > 0:  # nothing is left to multiply, so the last band is stored here, beside the storer
+        store_own_slab(parts[3], parts[4], sizes, last, MULTIPLIER)
+
+
+@gluon.jit
+def _run_roles(
+    parts: gl.tuple, a: gl.base_value, b: gl.tuple, sizes: gl.tuple, REGISTERS: gl.constexpr, SCHEDULE: gl.tuple
+) -> None:
+    # The storer gets what is left of 512 registers a lane: 40, enough for 16 elements a thread, or more for 32.
+    PIECE: gl.constexpr = 128 * (16 if REGISTERS >= 224 or parts[4][3] == 2 else 32)
+    gl.warp_specialize(
+        [
+            (storer, (parts[3], parts[4], PIECE, sizes, SCHEDULE)),
+            (_multiplier, (parts, 0, REGISTERS, sizes, SCHEDULE)),
+            (_multiplier, (parts, 1, REGISTERS, sizes, SCHEDULE)),
+            (loader, (a, b, parts[0], sizes, SCHEDULE)),
+            (fetcher, (parts[2][0], parts[1], sizes, SCHEDULE)),
+        ],
+        [4, 4, 1, 1],
+        [REGISTERS, REGISTERS, 24, 24],
+    )
 
 
 @gluon.jit
@@ -187,28 +216,12 @@ def hopper_gemm(
     SLOTS: gl.constexpr,
     REGISTERS: gl.constexpr,
     QUANTIZES: gl.constexpr,
+    SHARES: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = len(b[0]) // len(sizes[3])
-    ring = make_ring(a, b[0][0], scaling[0], BANDS, PARTS, STAGES)
-    outbox = make_outbox(DTYPE, BLOCK_N, SLOTS)
+    ring, outbox = make_ring(a, b[0], BANDS, PARTS, STAGES), make_outbox(DTYPE, BLOCK_N, SLOTS)
+    shelf = make_shelf(BANDS) if scaling[0][0] == "group" else ()
     fence_async_shared()
     wait_for_previous_kernel()
     let_next_kernel_start()
-    # The storer gets what is left of 512 registers a lane: 40, enough for 16 elements a thread, or more for 32.
-    PIECE: gl.constexpr = 128 * (16 if REGISTERS >= 224 or PARTS == 2 else 32)
-    gl.warp_specialize(
-        [
-            (storer, ((outbox, (output, store, prefetch, PARTS, QUANTIZES), PIECE), sizes, BANDS)),
-            (
-                _multiplier,
-                ((ring, scaling, outbox, 0, REGISTERS), (output, store, prefetch, PARTS, QUANTIZES), sizes, BANDS),
-            ),
-            (
-                _multiplier,
-                ((ring, scaling, outbox, 1, REGISTERS), (output, store, prefetch, PARTS, QUANTIZES), sizes, BANDS),
-            ),
-            (loader, ((a, b[0], scaling[0], ring), sizes, BANDS)),
-        ],
-        [4, 4, 1],
-        [REGISTERS, REGISTERS, 24],
-    )
+    _run_roles((ring, shelf, scaling, outbox, (output, store, prefetch, PARTS, QUANTIZES, SHARES)), a, b[0], sizes, REGISTERS, (BANDS, BLOCK_N))

@@ -1,6 +1,7 @@
 """How the Hopper GEMM's results leave: through shared memory, in slabs of 64 rows, to the storer's warp group.
 
-An `outbox` is (slabs, barriers "filled", barriers "emptied"). `storing` is (output, store, prefetch, PARTS, QUANTIZES).
+An `outbox` is (slabs, barriers "filled", barriers "emptied"). `storing` is (output, store, prefetch, PARTS, QUANTIZES,
+SHARES).
 """
 
 from triton.experimental import gluon
@@ -69,14 +70,13 @@ def _store_slab(
 
 
 @gluon.jit
-def store_last_band(
-    outbox: gl.tuple, storing: gl.tuple, sizes: gl.tuple, last: gl.tuple, MULTIPLIER: gl.constexpr
-) -> None:
-    """A multiplier does so itself, beside the storer, since nothing is left to multiply."""
-    row, col, bands_done = last
-    if bands_done > 0:
-        slot, _ = _slot(outbox, bands_done - 1, MULTIPLIER, storing[3])
-        _store_slab(outbox[0], slot, row + 64 * MULTIPLIER, col, sizes, storing, 32)
+def store_own_slab(outbox: gl.tuple, storing: gl.tuple, sizes: gl.tuple, band: gl.tuple, MULTIPLIER: gl.constexpr) -> None:
+    """A multiplier stores what it has just handed over. `band` is (its first row, first column, how many are done)."""
+    row, col, bands_done = band
+    slot, _ = _slot(outbox, bands_done - 1, MULTIPLIER, storing[3])
+    _store_slab(outbox[0], slot, row + 64 * MULTIPLIER, col, sizes, storing, 32)
+    if storing[5]:
+        mbarrier.arrive(outbox[2].index(slot))
 
 
 @gluon.jit
@@ -87,7 +87,7 @@ def _store_tile(
     sizes: gl.tuple,
     row: gl.tensor,
     col: gl.tensor,
-    turn: gl.tuple,
+    counters: gl.tuple,
     bands_done: gl.tensor,
     is_last: gl.tensor,
     BANDS: gl.constexpr,
@@ -97,6 +97,8 @@ def _store_tile(
     slabs, filled, emptied = outbox
     BLOCK_N: gl.constexpr = slabs.shape[2]
 
+    if storing[5] and BANDS == 1:
+        return counters
     # Not before the first slab is there: during a long K loop the operands would push these lines out again.
     slot, phase = _slot(outbox, bands_done, 0, PARTS)
     mbarrier.wait(filled.index(slot), phase)
@@ -105,15 +107,15 @@ def _store_tile(
     cols = (col + 32 * gl.arange(0, BLOCK_N // 32, gl.SliceLayout(0, SECTORS)))[None, :]
     prefetch(rows, cols, in_bounds(rows, cols, sizes), storing[0])
 
-    for slab in range(2 * (BANDS - is_last.to(gl.int32))):
+    for slab in range(2 if storing[5] else 2 * (BANDS - is_last.to(gl.int32))):
         slot, phase = _slot(outbox, bands_done + slab // 2, slab % 2, PARTS)
         mbarrier.wait(filled.index(slot), phase)
         _store_slab(slabs, slot, row + 64 * slab, col, sizes, storing, PIECE // BLOCK_N)
         mbarrier.arrive(emptied.index(slot))
-    return turn
+    return counters
 
 
 @gluon.jit
-def storer(arguments: gl.tuple, sizes: gl.tuple, BANDS: gl.constexpr) -> None:
-    """`arguments` are the first ones of `_store_tile`. PIECE is how many elements it takes at a time."""
-    for_each_tile(_store_tile, arguments, sizes, BANDS, arguments[0][0].shape[2])
+def storer(outbox: gl.tuple, storing: gl.tuple, PIECE: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple) -> None:
+    """It takes PIECE elements at a time."""
+    for_each_tile(_store_tile, (outbox, storing, PIECE), sizes, *SCHEDULE)

@@ -16,7 +16,7 @@ def _whole_tile_origin(
 ) -> tl.tuple:
     # A large output with a short K waits for DRAM, which takes whole rows faster. The weights must then stay in the L2.
     is_bound_by_stores = (k <= 2048) & (across * tl.cdiv(k, 128) <= 1024) & (down * across >= 512)
-    row, col = tile_position(tile, down, across, tl.where(is_bound_by_stores, 1, 8))
+    row, col = tile_position(tile, down, across, tl.where(is_bound_by_stores, 1, 16 // BANDS))
     return row * (128 * BANDS), col * BLOCK_N
 
 
@@ -24,9 +24,11 @@ def _whole_tile_origin(
 def for_each_tile(
     work: tl.constexpr, arguments: tl.tuple, sizes: tl.tuple, BANDS: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """Call `turn = work(*arguments, sizes, row, col, turn, bands_done, is_last, bands)` for this program's tiles.
+    """Call `counters = work(*arguments, sizes, row, col, counters, bands_done, is_last, bands)` for this program's tiles.
 
-    `turn` is two counters that start at 0. Returns the first row and column of the last band, and the number of bands done.
+    The two `counters` start at 0.
+
+    Returns the first row and column of the last band, and the number of bands done.
     """
     me, programs = tl.program_id(0), tl.num_programs(0)
     bands, across = tl.cdiv(sizes[0], 128), tl.cdiv(sizes[1], BLOCK_N)
@@ -42,11 +44,11 @@ def for_each_tile(
     singles, step = tl.where(me >= busy, 2 * split + odd, 0), programs - busy
     first_single = tl.maximum(me - busy, 0)
 
-    row, col, turn, bands_done = me * 0, me * 0, (me * 0, me * 0), me * 0
+    row, col, counters, bands_done = me * 0, me * 0, (me * 0, me * 0), me * 0
     for tile in range(me, whole, programs):
         row, col = _whole_tile_origin(tile, down, across, sizes[2], BANDS, BLOCK_N)
         is_last = (tile + programs >= whole) & (first_single >= singles)
-        turn = work(*arguments, sizes, row, col, turn, bands_done, is_last, BANDS)
+        counters = work(*arguments, sizes, row, col, counters, bands_done, is_last, BANDS)
         row += 128 * (BANDS - 1)
         bands_done += BANDS
     if BANDS == 2:
@@ -56,6 +58,6 @@ def for_each_tile(
                 row += single % 2 * 128
             else:
                 row, col = me * 0 + down * 256, (single - 2 * split) * BLOCK_N
-            turn = work(*arguments, sizes, row, col, turn, bands_done, single + step >= singles, 1)
+            counters = work(*arguments, sizes, row, col, counters, bands_done, single + step >= singles, 1)
             bands_done += 1
     return row, col, bands_done

@@ -4,6 +4,7 @@ The costs are in microseconds, fitted to an H100.
 """
 
 import math
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ class FewRows(NamedTuple):
     slices: int
     stages: int
     apart: bool = False
+    """Each warp multiplies a slice of its own, which wastes no product."""
+    has_tail: bool = True
+    """K may be no multiple of a step."""
+    prefetch: int = 0
+    """The bytes of each weight row to ask for while the previous kernel runs."""
 
     @property
     def warps(self) -> int:
@@ -64,6 +70,7 @@ class Hopper(NamedTuple):
     slots: int
     registers: int
     quantizes: bool
+    shares: bool = False
 
     @property
     def warps(self) -> int:
@@ -96,7 +103,7 @@ Variants = Sequence[tuple[int | None, Config]]
 HOPPER_TILES = [(2, 128), (1, 128), (1, 64)]
 # With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
 FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
-WEIGHT_ONLY_TILES = [(8, 16), (16, 32), (128, 128)]
+WEIGHT_ONLY_TILES = [(8, 16), (16, 32), (128, 64)]
 """Further ones of the few-rows kernel, which is the only tuned one for 16-bit inputs."""
 PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
 
@@ -113,14 +120,15 @@ def is_worth_aligning(m: int, n: int, k: int, gpu: Gpu) -> bool:
 
 def hopper_config(bands: int, block_n: int, problem: Problem, has_heavy_epilogue: bool = False) -> Hopper:
     is_heavy, itemsize = has_heavy_epilogue or problem.quantizes or problem.parts == 2, problem.out_dtype.itemsize
-    stage = (128 * bands + block_n * problem.parts) * 128 + 2048 * bands * (problem.a_scale == "group")
+    stage = (128 * bands + block_n * problem.parts) * 128
+    room = _SHARED_MEMORY - 8192 * bands * (problem.a_scale == "group")
     slot = 128 * block_n * itemsize
     # A slow storer needs room for a whole tile, or the multipliers wait for it. That costs a stage.
     slots = max(problem.parts, bands if is_heavy and itemsize == 2 else 1)
-    stages = min(8, (_SHARED_MEMORY - slots * slot) // stage)
-    slots = max(slots, min(bands, (_SHARED_MEMORY - stages * stage) // slot))
+    stages = min(8, (room - slots * slot) // stage)
+    slots = max(slots, min(bands, (room - stages * stage) // slot))
     registers = 208 if bands * problem.parts == 1 else 216 if is_heavy else 224
-    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes)
+    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, os.environ.get("SHARES") == "1" and problem.quantizes and bands == slots == 2)
 
 
 def _rows_read(config: FewRows, problem: Problem) -> int:
@@ -135,11 +143,14 @@ def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> F
     # Leave room for the programs that share a multiprocessor, or else for one of the next kernel.
     shared = fitting // max(2, ceil_div(programs, gpu.multiprocessors))
     stages = 8 if shared >= 8 else 6 if shared >= 6 or programs <= gpu.multiprocessors else 4
-    return config._replace(stages=min(fitting, 4 if problem.k <= 4 * config.slices * 128 else stages))
+    stages = min(fitting, 4 if problem.k <= 4 * config.slices * 128 else stages)
+    return config._replace(stages=stages, has_tail=problem.k % (128 * config.slices) != 0)
 
 
 def weight_only_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
-    return FewRows(block_m, block_n, 4, 4, True) if block_m <= 16 else few_rows_config(block_m, block_n, problem, gpu)
+    if block_m > 16:
+        return few_rows_config(block_m, block_n, problem, gpu)._replace(stages=3)
+    return FewRows(block_m, block_n, 4, 3, True, problem.k % 512 != 0)
 
 
 def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> Portable:
@@ -257,8 +268,9 @@ def should_quantize_inside(problem: Problem, gpu: Gpu) -> bool:
     """For a scale that is "own": whether each program quantizing the whole input costs less than another launch."""
     if not _can_tune(problem, gpu) or problem.m > FEW_ROWS:
         return False
-    quantized = problem._replace(a_dtype=torch.float8_e4m3fn, a_scale=problem.a_scale.removeprefix("own "))
-    return cost(problem, gpu) < cost(quantized, gpu) + LAUNCH
+    config = _plan_few_rows(problem, gpu)
+    waves = ceil_div(config.programs(problem.m, problem.n), gpu.multiprocessors)
+    return problem.k <= 2048 and waves * config.block_m * problem.k <= 32768
 
 
 def should_quantize_result(problem: Problem, gpu: Gpu) -> bool:

@@ -8,7 +8,7 @@ from .. import ptx
 
 _EXACT_QUOTIENT, _EXACT_RECIPROCAL = tl.constexpr(ptx.EXACT_QUOTIENT), tl.constexpr(ptx.EXACT_RECIPROCAL)
 _ROUND_TO_E4M3, _ROUND_TO_E5M2 = tl.constexpr(ptx.ROUND_TO_E4M3), tl.constexpr(ptx.ROUND_TO_E5M2)
-_FAST_RECIPROCAL, _E4M3_PAIR_TO_BF16 = tl.constexpr(ptx.FAST_RECIPROCAL), tl.constexpr(ptx.E4M3_PAIR_TO_BF16)
+_FAST_RECIPROCAL, _FOUR_E4M3_TO_BF16 = tl.constexpr(ptx.FAST_RECIPROCAL), tl.constexpr(ptx.FOUR_E4M3_TO_BF16)
 _QUOTIENT_WITHIN_RANGE, _ROUND_TO_BF16 = tl.constexpr(ptx.QUOTIENT_WITHIN_RANGE), tl.constexpr(ptx.ROUND_TO_BF16)
 
 
@@ -30,6 +30,19 @@ def prefetch_to_l2(pointer: tl.tensor, mask: tl.tensor) -> None:
         "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
         "=r,l,r",
         [pointer, mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def prefetch_run_to_l2(pointer: tl.tensor, size: tl.tensor) -> None:
+    """Both must be multiples of 16 bytes. A size of 0 or less fetches nothing."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r",
+        [pointer, size.to(tl.int32)],
         tl.int32,
         is_pure=False,
         pack=1,
@@ -65,7 +78,7 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def widen_fp8(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if x.dtype.is_fp8e4nv() and DTYPE.is_bf16():
-        x = tl.inline_asm_elementwise(_E4M3_PAIR_TO_BF16, "=r,h", [x], tl.bfloat16, is_pure=True, pack=2)
+        x = tl.inline_asm_elementwise(_FOUR_E4M3_TO_BF16, "=r,=r,r", [x], tl.bfloat16, is_pure=True, pack=4)
     return x.to(DTYPE)
 
 

@@ -22,9 +22,9 @@ def _norm_widths(model: nn.Module) -> set[int]:
     return {shape[-1] for shape in shapes if isinstance(shape, tuple | list) and shape}
 
 
-def _input_block_for(width: int, norm_widths: set[int]) -> Block:
+def _input_block_for(width: int, norm_widths: set[int], earlier_widths: set[int]) -> Block:
     """Whichever the kernel before the layer can compute: a norm holds whole rows, and a GEMM only a tile of each."""
-    return PER_ROW if width in norm_widths or width % GROUP[1] else GROUP
+    return GROUP if width in earlier_widths - norm_widths and width % GROUP[1] == 0 else PER_ROW
 
 
 def _leave_fused_paths(model: nn.Module) -> None:
@@ -43,10 +43,12 @@ def _convert_groups(model: nn.Module, groups: list[list[Layer]], scheme: Scheme,
     # can fail (a NaN, a dtype, a lack of memory) must fail before the first layer changes.
     for group in groups:
         group[0].quantize(scheme)
-    norm_widths = _norm_widths(model)
+    norm_widths, earlier_widths = _norm_widths(model), set[int]()
     for group in groups:
         weight = group[0].quantize(scheme)
-        block = _input_block_for(weight.values.shape[1], norm_widths) if picks_input_block else scheme.input_block
+        n, k = weight.values.shape
+        block = _input_block_for(k, norm_widths, earlier_widths) if picks_input_block else scheme.input_block
+        earlier_widths.add(n)
         for layer in group:
             layer.adopt(weight, scheme._replace(input_block=block)).has_picked_input_block = picks_input_block
     _leave_fused_paths(model)
