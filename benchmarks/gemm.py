@@ -88,7 +88,9 @@ def _plain_candidates() -> dict[str, Function]:
     return candidates
 
 
-def gemm_case(name: str, size: Size, make_inputs: Any, make_candidates: Any, expected: Function, tolerance: float) -> Case:
+def gemm_case(
+    name: str, size: Size, make_inputs: Any, make_candidates: Any, expected: Function, tolerance: float
+) -> Case:
     m, n, k = size
     label = f"{m}x{n}x{k} {name}".strip()
     return Case(label, make_inputs, make_candidates, expected, tolerance, (m + n) * k + 2 * m * n, 2 * m * n * k)
@@ -142,7 +144,9 @@ def takeovers() -> Iterator[Case]:
         yield gemm_case("row scales, fast", size, functools.partial(_inputs, size), make_candidates, _exact, 0.02)
     for size in drawn_sizes(6, 5, 1, 32, k_step=128):
         make_candidates = functools.partial(_takeover_candidates, False)
-        yield gemm_case("tensor scales", size, functools.partial(_per_tensor_inputs, size), make_candidates, _exact, 0.005)
+        yield gemm_case(
+            "tensor scales", size, functools.partial(_per_tensor_inputs, size), make_candidates, _exact, 0.005
+        )
 
 
 def launch_cost() -> Iterator[Case]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import inductor_fp8 as fp8
 
@@ -48,7 +48,9 @@ def _qwen() -> nn.Module:
     import transformers
 
     sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
-    return transformers.Qwen2Model(transformers.Qwen2Config(**sizes, num_hidden_layers=4, vocab_size=1000, use_cache=False))
+    return transformers.Qwen2Model(
+        transformers.Qwen2Config(**sizes, num_hidden_layers=4, vocab_size=1000, use_cache=False)
+    )
 
 
 def build(architecture: Callable[[], nn.Module], change: Function = lambda model: None) -> Function:

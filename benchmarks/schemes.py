@@ -66,4 +66,6 @@ def _weight_only_candidates() -> dict[str, Function]:
 
 def weight_only(sizes: list[Size]) -> Iterator[Case]:
     for size in sizes:
-        yield gemm_case("", size, functools.partial(weight_only_inputs, size), _weight_only_candidates, _in_floats, 0.005)
+        yield gemm_case(
+            "", size, functools.partial(weight_only_inputs, size), _weight_only_candidates, _in_floats, 0.005
+        )

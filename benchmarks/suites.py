@@ -42,11 +42,18 @@ SUITES = {
     ),
     "blocks": Suite(
         lambda: schemes.blocks(
-            [*gemm.MANY_ROWS, *gemm.FEW_ROWS, *gemm.drawn_sizes(10, 3, 1, 64, 128), *gemm.drawn_sizes(11, 5, 65, 16384, 128)]
+            [
+                *gemm.MANY_ROWS,
+                *gemm.FEW_ROWS,
+                *gemm.drawn_sizes(10, 3, 1, 64, 128),
+                *gemm.drawn_sizes(11, 5, 65, 16384, 128),
+            ]
         ),
         ("row scales",),
     ),
-    "weight-only": Suite(lambda: schemes.weight_only(gemm.FEW_ROWS[:4] + gemm.drawn_sizes(12, 6, 1, 16, 128)), ("bf16",)),
+    "weight-only": Suite(
+        lambda: schemes.weight_only(gemm.FEW_ROWS[:4] + gemm.drawn_sizes(12, 6, 1, 16, 128)), ("bf16",)
+    ),
     "weight-only-more-rows": Suite(
         lambda: schemes.weight_only([(rows, 4096, 4096) for rows in (32, 64, 256, 4096)]), ("bf16", "stock compiled")
     ),

@@ -18,13 +18,13 @@ from .layout import GROUP, PER_ROW, PER_TENSOR
 from .modules import Linear, convert
 from .modules.selection import Layer, float_layers
 
-_BLOCK_NAMES = {PER_ROW: "row", PER_TENSOR: "tensor", GROUP: "1x128"}
+_BLOCK_NAMES: dict[tuple[int, ...], str] = {PER_ROW: "row", PER_TENSOR: "tensor", GROUP: "1x128"}
 
 
 @dataclass
 class Row:
     name: str
-    shape: tuple[int, int] | None = None
+    shape: Sequence[int] | None = None
     """The weight's, as [N, K]. None for a module that is only listed for what the compiler did in it."""
     scheme: str = ""
     """The scales of the input and the weight, if the layer is converted."""
@@ -75,17 +75,15 @@ def _rows(model: nn.Module) -> Iterator[Row]:
         if isinstance(module, Linear):
             yield Row(name, (module.out_features, module.in_features), _describe(module))
         elif module in skipped:
-            shape = (
-                (*skipped[module].weight.shape,) if getattr(module, skipped[module].weight_name) is not None else None
-            )
-            yield Row(name, shape, skipped=getattr(module, "fp8_skip_reason", "it was not in FP8 when loaded"))  # type: ignore[arg-type]
+            reason = getattr(module, "fp8_skip_reason", "it has not been through convert")
+            yield Row(name, getattr(skipped[module].weight, "shape", None), skipped=reason)
         else:
             yield Row(name)
 
 
 def _measure(row: Row, original: Layer | None, layer: Linear, args: Any, kwargs: Any, result: Tensor) -> None:
     weight = original.weight if original else layer.weight.T if layer.is_transposed else layer.weight
-    (x,) = (*args, *kwargs.values())
+    x = args[0] if args else kwargs["input"]
     exact = F.linear(x.float(), weight.float(), None if layer.bias is None else layer.bias.float())
     error = ((result.float() - exact).norm() / exact.norm()).nan_to_num(0.0 if result.isfinite().all() else math.nan)
     row.error = max(math.hypot(error.item(), 0 if original else layer.weight_error or 0), row.error or 0)

@@ -86,7 +86,7 @@ def _attend_by_groups(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, s
 
 def _simplify(graph: Graph, node: Any, meaning_of: Any) -> list[str]:
     """Returns what it did."""
-    call, done = _Call(*node.args, **node.kwargs), []
+    call, done = _Call(*node.args, **node.kwargs), list[str]()
     query, key, value = (example(x) for x in call[:3])
     gpu = gpu_of(query.device)
     is_timed = config.takeover_everywhere or (gpu and gpu.is_hopper and query.itemsize == 2)

@@ -46,6 +46,10 @@ class GemmResult(TemplateResult):
     """The result of one of our GEMM kernels."""
 
 
+class FewRowsResult(GemmResult):
+    """The result of the few-rows kernel."""
+
+
 class HopperResult(GemmResult):
     """The result of the Hopper kernel."""
 
@@ -59,6 +63,11 @@ class EpilogueOverrides(TritonKernelOverrides):
 def count_operations(bodies: Iterable[Any]) -> Counter[str]:
     blocks = (block for body in bodies for block in (body.root_block, *body.subblocks.values()))
     return Counter(step.target for block in blocks for step in block.graph.nodes if step.op == "call_method")
+
+
+def calls_functions(bodies: Iterable[Any]) -> bool:
+    """Such as an exponential or a division."""
+    return not count_operations(bodies).keys() <= _CHEAP
 
 
 def is_heavy(nodes: Iterable[Any]) -> bool:

@@ -21,7 +21,7 @@ from torch.fx.node import map_arg
 
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.layout import COMPUTED_KINDS, GROUP
+from inductor_fp8.layout import COMPUTED_KINDS, GROUP, Block
 from inductor_fp8.ops import dequantize, quantize
 
 from . import chains, decompositions, gemm_nodes, weight_only
@@ -80,16 +80,18 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.products = graph, _products(graph)
         self._stored_anyway = {
-            node for node in _calls(graph, quantize.operator) if self._is_stored_anyway(arguments(node)[0])
+            node for node in _calls(graph, quantize.operator) if self._is_stored_anyway(*arguments(node)[:2])
         }
 
-    def _is_stored_anyway(self, x: Node) -> bool:
-        """If not, the kernel that computes `x` can quantize it as well."""
+    def _is_stored_anyway(self, x: Node, block: Block) -> bool:
+        """If not, the kernel that computes `x` can quantize it as well. Inductor's norms cannot in groups."""
         source: Any = x
         while _is_view(source):
             source = source.args[0]
         is_computed = torch.Tag.pointwise in getattr(source.target, "tags", ()) or chains.is_pointwise(source)
-        return value(x).is_contiguous() and (not is_computed or chains.ending_at(x, self.products) is not None)
+        return value(x).is_contiguous() and (
+            not is_computed or tuple(block) == GROUP or chains.ending_at(x, self.products) is not None
+        )
 
     def _with_own_quantizer(self, gemm: Gemm, products: Sequence[Node]) -> Gemm:
         source = gemm.x.args[0] if gemm.x.target is operator.getitem else None
@@ -116,10 +118,13 @@ class _Rewriter:
         def fused_gemm(*lowered: Any) -> Any:
             return lower(gemm_nodes.substitute(gemm, operands, lowered), names)
 
-        fused_gemm._inductor_lowering_function = True  # type: ignore[attr-defined]
+        examples = [*map(value, results)]
+        vars(fused_gemm).update(
+            _inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=lambda *_: examples
+        )
         with self.graph.inserting_before(min(results)):
             launch = self.graph.call_function(fused_gemm, tuple(operands))
-            launch.meta = products[0].meta | {"val": [*map(value, results)]}
+            launch.meta = products[0].meta | {"val": examples}
             for number, result in enumerate(results):
                 result.replace_all_uses_with(
                     self.graph.call_function(operator.getitem, (launch, number)), propagate_meta=True
@@ -142,7 +147,7 @@ class _Rewriter:
             value(chain.products[0]).shape[-1]
         )
         if is_whole_rows and gemm_plan.should_quantize_result(problem_of(gemm), _gpu(gemm)):
-            self.replace(gemm, chain.products, sorted(node.users, key=lambda part: part.args[1]))
+            self.replace(gemm, chain.products, [part for at in range(2) for part in node.users if part.args[1] == at])
 
     def fuse_gate(self, node: Node) -> None:
         if (chain := chains.ending_at(node, self.products)) and len(chain.products) == 2:

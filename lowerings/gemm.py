@@ -10,7 +10,7 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V, ops
 from torch.utils._pytree import tree_map_only
 
-from inductor_fp8.device import gpu_of
+from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
 from inductor_fp8.kernels.gemm_plan import FEW_ROWS, MOST_TUNED_SIZE
 from inductor_fp8.layout import COMPUTED_KINDS, ceil_div
@@ -67,19 +67,24 @@ def _run_steps(gemm: Gemm, shape: Sequence[sympy.Expr]) -> Any:
     return list(values.values())[-1]
 
 
-def _adjusted(config: gemm_plan.Config, problem: gemm_plan.Problem, is_k_static: bool, is_after_inductor: bool) -> Any:
-    if not isinstance(config, gemm_plan.FewRows):
-        return config
-    import os
-    total = float(os.environ.get("PREFETCH", "8")) * 1e6
-    each = int(min(problem.k + 511, total / (problem.n * problem.parts)))
-    prefetch = each // 128 * 128 if config.block_n >= 32 else each // 512 * 512
-    prefetch *= is_after_inductor and problem.m <= FEW_ROWS
-    return config._replace(has_tail=config.has_tail or not is_k_static, prefetch=prefetch)
+def _plan(problem: gemm_plan.Problem, a: Any, gpu: Gpu) -> gemm_plan.Variants:
+    m, k = map(sympy.sympify, a.get_size())
+    variants = [(None, gemm_plan.plan(problem, gpu))] if m.is_number else gemm_plan.plan_dynamic(problem, gpu)
+    for limit in (FEW_ROWS, MOST_TUNED_SIZE):
+        sizes.holds(sympy.Le(m, limit))  # so that the other side gets its own graph
+
+    def adjusted(config: gemm_plan.Config) -> gemm_plan.Config:
+        if not isinstance(config, gemm_plan.FewRows):
+            return config
+        config = config._replace(has_tail=config.has_tail or not k.is_number)
+        follows_inductor = isinstance(V.graph.try_get_buffer(a.get_name()), ir.ComputedBuffer)
+        return gemm_plan.with_prefetch(config, problem) if follows_inductor else config
+
+    return [(most, adjusted(config)) for most, config in variants]
 
 
 def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
-    """Returns each layer's product, or the steps' result, or that quantized and its scale. `names` are for `explain`."""
+    """Returns each layer's product, or the steps' result, or that quantized and its scale."""
     from inductor_fp8.kernels.trust import tuned_kernels_work  # imports Triton
 
     device, leading = gemm.x.get_device(), gemm.x.get_size()[:-1]
@@ -97,20 +102,9 @@ def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
     m, k = a.get_size()
     sizes.is_multiple(n, 16)  # once known, it lets the stores be wide
     problem = gemm.problem([*map(sizes.hint, (m, n, k))], (a.get_dtype(), layers[0].weight.get_dtype()), is_aligned)
-    if sympy.sympify(m).is_number:
-        variants: gemm_plan.Variants = [(None, gemm_plan.plan(problem, gpu))]
-    else:
-        variants = gemm_plan.plan_dynamic(problem, gpu)
-        for limit in (FEW_ROWS, MOST_TUNED_SIZE):
-            sizes.holds(sympy.Le(m, limit))  # so that the other side gets its own graph
-
-    is_after_inductor = isinstance(V.graph.try_get_buffer(a.get_name()), ir.ComputedBuffer)
-    variants = [
-        (most, _adjusted(config, problem, k.is_number, is_after_inductor)) for most, config in variants
-    ]
     stored = gemm._replace(x=a, scale=_stored(gemm.scale), layers=layers)
     chain = _run_steps(gemm, [*leading, n]) if gemm.steps or gemm.quantizer else None
-    job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, variants, gpu, names)
+    job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, _plan(problem, a, gpu), gpu, names)
     if chain is None:
         result = lowering.view(emit_gemm(job), [*leading, n])
         return (

@@ -21,7 +21,7 @@ from inductor_fp8.kernels.gemm_plan import FewRows, Hopper, Portable, Problem, V
 from inductor_fp8.layout import ceil_div
 
 from . import compat, prologue
-from .epilogue import GemmResult, HopperResult, is_heavy
+from .epilogue import FewRowsResult, GemmResult, HopperResult, calls_functions, is_heavy
 from .gemm_launch import Gemm, Scale
 from .template import CallbackKernel, emit
 
@@ -102,7 +102,9 @@ class _GemmKernel(CallbackKernel):
             value = value if self.index_sizes()[1] % 128 == 0 else f"tl.where(mask, {value}, 0)"
             pointer = self.args.input(self.inputs["SCALE_OUT"].get_name())
             scales = f"{pointer} + rows * ({self.print(ceil_div(self.index_sizes()[1], 128))})"
-            value = f"quantize_groups({value}, cols, mask, {scales}, {_cap(quantizer.cap)}, {triton_type(quantizer.dtype)})"
+            value = (
+                f"quantize_groups({value}, cols, mask, {scales}, {_cap(quantizer.cap)}, {triton_type(quantizer.dtype)})"
+            )
         body = textwrap.indent(f"{lines}return {value}".replace("'evict_last'", "'evict_first'"), "    ").strip()
         return self.callback_source("chain", body, "result")
 
@@ -168,7 +170,8 @@ class _HopperKernel(_GemmKernel):
     def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], job: Job) -> None:
         super().__init__(result, inputs, job)
         self.imports += "\nfrom inductor_fp8.lowerings.gluon_bridge import describe_on_device, gluon"
-        storing = job.problem, is_heavy(self.epilogue)
+        bodies = [*(node._body for node in self.epilogue), *([prologue.trace(job.chain)] if job.chain else [])]
+        storing = job.problem, is_heavy(self.epilogue), calls_functions(bodies)
         self._variants = [
             (most, gemm_plan.hopper_config(config[0], config[1], *storing)) for most, config in job.variants
         ]
@@ -205,7 +208,8 @@ class _HopperKernel(_GemmKernel):
         if self._has_host_descriptors:
             self._descriptors[f"{name}_by_{rows}"] = node, [rows, 128]
             return f"{name}_by_{rows}"
-        return f"describe_on_device{_as_tuple(name, *map(self._size, node.get_size()), self.print(node.get_stride()[0]), rows)}"
+        shape = ", ".join(map(self._size, node.get_size()))
+        return f"describe_on_device({name}, {shape}, {self.print(node.get_stride()[0])}, {rows})"
 
     def _operands(self, config: Any) -> tuple[str, str]:
         weights = _as_tuple(*(self._describe(name, config.block_n) for name in self._for_each_layer("B")))
@@ -225,8 +229,8 @@ class _HopperKernel(_GemmKernel):
 def emit_gemm(job: Job, scales: Any = None) -> Any:
     """Add a GEMM to the graph. Its quantizer writes `scales`."""
     inputs, quantizer = job.inputs() | ({} if scales is None else {"SCALE_OUT": scales}), job.gemm.quantizer
-    is_hopper = isinstance(job.variants[0][1], Hopper)
-    kernel, kind = (_HopperKernel, HopperResult) if is_hopper else (_GemmKernel, GemmResult)
+    kind = {FewRows: FewRowsResult, Hopper: HopperResult, Portable: GemmResult}[type(job.variants[0][1])]
+    kernel = _HopperKernel if kind is HopperResult else _GemmKernel
     size = job.gemm.x.get_size()[0], sum(job.columns[-1])
     dtype = quantizer.dtype if quantizer else job.chain.get_dtype() if job.chain else job.gemm.dtype
     written, inlined = ([x] * (x is not None) for x in (scales, job.chain))

@@ -1,21 +1,34 @@
-"""Lets a GEMM start, and fetch its first weights, while Inductor's kernel for its input is still running."""
+"""Programmatic dependent launch for Inductor's small kernels, in a graph whose GEMMs have few rows.
 
-import os
+Such a kernel then starts while the one before it ends, and lets the next GEMM fetch its first weights while it runs.
+"""
+
+import re
+from collections.abc import Callable
 from typing import Any
 
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.virtualized import V
 
-from inductor_fp8.device import gpu_of
+from . import sizes
+from .epilogue import FewRowsResult
 
-from .epilogue import GemmResult
+_MOST_ELEMENTS = 1 << 19  # an overlapped launch starts its programs more slowly
+_FIRST_LINES = "".join(
+    f'    tl.inline_asm_elementwise("griddepcontrol.{action}; // $0", "=r", [], tl.int32, is_pure=False, pack=1)\n'
+    for action in ("wait", "launch_dependents")
+)
 
-_CALL = 'tl.inline_asm_elementwise("griddepcontrol.{}; // $0", "=r", [], tl.int32, is_pure=False, pack=1)'
+
+def _overlapped(source: str) -> str:
+    """With both changes or with neither: launched so, a kernel that did not wait would read too early."""
+    launched, launches = re.subn("'launch_pdl': False", "'launch_pdl': True", source)
+    waiting, waits = re.subn(r"@triton\.jit\ndef \S+\(.*\):\n", lambda match: match[0] + _FIRST_LINES, launched)
+    return waiting if launches == waits == 1 else source
 
 
-def _feeds_a_gemm(features: Any) -> bool:
-    users = (user.node for node in features.scheduler_nodes() for result in node.get_outputs() for user in result.users)
-    return any(isinstance(getattr(user, "node", None), GemmResult) for user in users)
+def _overlapping(write: Callable[..., str]) -> Callable[..., str]:
+    return lambda *args, **kwargs: _overlapped(write(*args, **kwargs))
 
 
 def install() -> None:
@@ -23,16 +36,12 @@ def install() -> None:
     create = scheduling.create_kernel_choices
 
     def create_kernels(self: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
-        kernels, gpu = create(self, features, *args, **kwargs), gpu_of(V.graph.get_current_device_or_throw())
-        mode = os.environ.get("OVERLAP", "1")
-        if gpu and gpu.is_hopper and mode == "2" and any(isinstance(x, GemmResult) for x in V.graph.buffers):
+        kernels, device = create(self, features, *args, **kwargs), V.graph.get_current_device_or_throw()
+        has_few_rows = any(isinstance(x, FewRowsResult) and x.get_device() == device for x in V.graph.buffers)
+        if has_few_rows and sizes.hint(features.numel * features.reduction_numel) <= _MOST_ELEMENTS:
             for kernel in kernels:
-                kernel.body.writeline(_CALL.format("wait"))
-                kernel.body.writeline(_CALL.format("launch_dependents"))
-                kernel.triton_meta_common = lambda f=kernel.triton_meta_common: f() | {"launch_pdl": True}
-        elif gpu and gpu.is_hopper and mode == "1" and _feeds_a_gemm(features):
-            for kernel in kernels:
-                kernel.body.writeline(_CALL.format("launch_dependents"))
+                if not kernel.cooperative_reduction:
+                    kernel.codegen_kernel = _overlapping(kernel.codegen_kernel)
         return kernels
 
     scheduling.create_kernel_choices = create_kernels

@@ -33,7 +33,7 @@ class Read(NamedTuple):
     """For each of the operand's dims, as first seen. 0 where the load is broadcast, or the dim has size 1."""
 
 
-def _trace(x: Any) -> LoopBody:
+def trace(x: Any) -> LoopBody:
     """As Inductor traces its own loops, which turns computed indices into plain ones and rejoins split dims."""
     positions, ranges = dependencies.index_vars_no_squeeze(x.get_size(), prefix="q")
     with mock.patch.object(ir.FlexibleLayout, "allow_indexing", True):
@@ -56,7 +56,7 @@ def _loads(body: LoopBody) -> list[tuple[str, sympy.Expr]]:
 
 def pin(x: Any) -> tuple[Any, list[Read]]:
     """`x` as it is computed now, even if a later user has it stored, and what that reads, with settled strides."""
-    if not _can_inline(_trace(x)):
+    if not _can_inline(trace(x)):
         x.realize()
     x = ir.Pointwise.create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=x.make_loader(), ranges=x.get_size())
     buffers = buffers_read(x)
@@ -65,7 +65,7 @@ def pin(x: Any) -> tuple[Any, list[Read]]:
             buffer.decide_layout()
         elif isinstance(buffer.get_layout(), ir.FlexibleLayout):
             buffer.freeze_layout()
-    body = _trace(x)
+    body = trace(x)
     return x, [
         Read(buffers[name], [abs(sizes.hint(step)) for step in V.graph.sizevars.stride_vars(index, body.iter_vars)])
         for name, index in _loads(body)
@@ -73,7 +73,7 @@ def pin(x: Any) -> tuple[Any, list[Read]]:
 
 
 def buffers_read(x: Any) -> dict[str, Any]:
-    names = (name for name, _ in _loads(_trace(x)) if V.graph.try_get_buffer(name) is not None)
+    names = (name for name, _ in _loads(trace(x)) if V.graph.try_get_buffer(name) is not None)
     return {name: ir.InputsKernel.unwrap_storage_for_input(V.graph.get_buffer(name)) for name in names}
 
 
@@ -85,7 +85,7 @@ def inline(kernel: CallbackKernel, operands: Sequence[Any]) -> tuple[str, list[A
     with kernel.create_subgraph_body("<INLINED>", clear_cse=True):
         kernel.template_mask = "mask"
         kernel.template_out_shape = kernel.shape_of("xindex")
-        values = [_trace(operand)([*map(sympy_index_symbol, kernel.indices)]) for operand in operands]
+        values = [trace(operand)([*map(sympy_index_symbol, kernel.indices)]) for operand in operands]
         kernel.codegen_body()
         kernel.cse.invalidate(OrderedSet())
         return f"{kernel.flat_index_source()}\n{kernel.body.getvalue()}", values

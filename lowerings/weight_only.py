@@ -23,25 +23,24 @@ _CAST = torch.ops.prims.convert_element_type.default
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 
+def _is_transpose(node: Any) -> bool:
+    return node.target is aten.permute.default and [dim % 2 for dim in node.args[1]] == [1, 0]
+
+
 def _source(node: Any, is_transposed: bool, dtype: torch.dtype) -> tuple[Any, bool]:
     """What `node` is a cast or a transpose of. Only a rounding to `dtype` or finer may be left out."""
     while isinstance(node, Node) and getattr(value(node), "dtype", None) in (dtype, torch.float32):
-        if node.target is aten.permute.default and value(node).dim() == 2:
-            is_transposed ^= node.args[1][0] % 2 == 1  # type: ignore[index, operator]
-        elif node.target is not _CAST:
+        if node.target is not _CAST and not _is_transpose(node):
             break
-        node = node.args[0]
+        node, is_transposed = node.args[0], is_transposed ^ _is_transpose(node)
     return node, is_transposed
 
 
-def _as_weight(node: Any, is_transposed: bool) -> Node | None:
+def _as_weight(node: Any, is_transposed: bool) -> Any:
     """The FP8 node [N, K] that `node` is or, if it is [K, N], transposes."""
-    if not isinstance(node, Node) or value(node).dtype not in FP8_DTYPES or value(node).dim() != 2:
+    if not isinstance(node, Node) or getattr(value(node), "dtype", None) not in FP8_DTYPES or value(node).dim() != 2:
         return None
-    if is_transposed:
-        return node
-    is_transpose = node.target is aten.permute.default and node.args[1][0] % 2 == 1  # type: ignore[index, operator]
-    return node.args[0] if is_transpose else None  # type: ignore[return-value]
+    return node if is_transposed else node.args[0] if _is_transpose(node) else None
 
 
 def _as_scale(node: Any, rows: int, is_transposed: bool, device: torch.device) -> Scale | None:
@@ -82,7 +81,9 @@ def _why_not(x: Any, layer: Layer) -> str | None:
         return None
     if not gpu.is_hopper or not tuned_kernels_work(x.device):
         return "only the tuned kernel is faster"
-    if x.stride(1) != 1 or not has_aligned_rows(weight.shape[1], *weight.stride(), weight.storage_offset()):
+    if x.stride(1) != 1 or not has_aligned_rows(
+        weight.shape[1], weight.stride(0), weight.stride(1), weight.storage_offset()
+    ):
         return "its rows are not aligned"
     return None if compat.hint_of(x.shape[0]) <= FEW_ROWS else f"torch is faster past {FEW_ROWS} rows"
 

@@ -244,3 +244,39 @@ def test_the_first_parameter_is_never_fp8():
 def test_converting_nothing_is_reported():
     with pytest.warns(UserWarning, match="no layer to convert"):
         convert(nn.Conv1d(4, 4, 1))
+
+
+def decoder_like():
+    sizes = {"q": (256, 256), "up": (256, 512), "down": (512, 256), "router": (256, 8), "odd": (300, 256)}
+    return nn.ModuleDict({"norm": nn.RMSNorm(256)} | {name: nn.Linear(*size) for name, size in sizes.items()})
+
+
+def input_blocks(model):
+    return {name: layer.scheme.input_block for name, layer in model.items() if isinstance(layer, fp8.Linear)}
+
+
+def test_the_default_scheme():
+    assert input_blocks(fp8.convert(decoder_like())) == {"q": (1, -1), "up": (1, -1), "down": (1, 128)}
+
+
+@pytest.mark.parametrize("records_blocks", [True, False])
+def test_a_stored_model_keeps_its_layers_and_its_scheme(records_blocks):
+    stored = convert(decoder_like(), input_block=(1, -1))
+    state = stored.state_dict()
+    for entry in () if records_blocks else state._metadata.values():
+        entry.pop("input_block", None)
+    loaded = copy.deepcopy(fp8.convert(decoder_like()))
+    loaded.load_state_dict(state)
+    assert input_blocks(loaded) == input_blocks(stored)
+    assert all(torch.equal(loaded[name].weight, stored[name].weight) for name in stored)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(8, 8), lambda: nn.TransformerEncoderLayer(16, 2, 16).eval()])
+@torch.no_grad()
+def test_small_layers_that_were_stored_in_fp8_load(make):
+    stored = convert(make(), input_block=(1, -1))
+    with pytest.warns(UserWarning, match="too small"):
+        loaded = fp8.convert(make())
+    loaded.load_state_dict(stored.state_dict())
+    x = torch.randn(3, getattr(stored, "in_features", 16))
+    assert torch.equal(loaded(x), stored(x))

@@ -21,15 +21,25 @@ def test_snippets_run(page):
     assert "fp8" in namespace
 
 
-def test_the_generation_example(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def tiny_chat_model(tmp_path, monkeypatch):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(64)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{{ messages[0].content }}"
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(tmp_path)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(**sizes, vocab_size=64, eos_token_id=None)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["generate", "--model", str(tmp_path), "--prompt", "w5 w6", "--tokens", "8"])
+
+
+def test_the_decoding_example(tiny_chat_model, capsys):
+    runpy.run_path(str(ROOT / "examples" / "decode.py"), run_name="__main__")
+    answers = re.findall(r"(?m)^(\w+), \d+ tokens a second: (.*)", capsys.readouterr().out)
+    assert [(name, len(text.split())) for name, text in answers] == [("bf16", 8), ("fp8", 8)]
+
+
+def test_the_generation_example(tiny_chat_model, capsys):
     runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "7 layers in FP8" in printed and float(re.search(r"KL divergence (\S+)", printed)[1]) < 0.01

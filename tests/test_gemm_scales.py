@@ -23,7 +23,10 @@ def check_scaled(m, n, k, block_a, block_b, device, multiply=fp8.scaled_mm):
 def check_weight_only(m, n, k, block, device, dtype=torch.bfloat16, weight_dtype=E4M3):
     weight, scale, exact = whole_numbers(n, k, block, device, weight_dtype)
     x, bias = torch.randn(m, k, device=device).to(dtype), torch.randn(n, device=device)
-    result, exact = fp8.linear(x, weight, scale, bias, weight_block=block, input_block=None), x.double() @ exact.T + bias
+    result, exact = (
+        fp8.linear(x, weight, scale, bias, weight_block=block, input_block=None),
+        x.double() @ exact.T + bias,
+    )
     torch.testing.assert_close(result.double(), exact, rtol=0.51 * torch.finfo(dtype).eps, atol=1e-5 * k**0.5)
 
 

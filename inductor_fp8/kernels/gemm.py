@@ -137,7 +137,9 @@ def prepare_gemm(
     aligning = gemm_plan.is_worth_aligning(len(a), len(b), b.shape[1], gpu)
     copy_a, copy_b = (aligning and not _is_aligned(x) for x in (a, b))
     a, b = aligned_copy(a) if copy_a else a, aligned_copy(b) if copy_b else b
-    a_layout = (tl.constexpr(f"own {recipe[0]}"), tl.constexpr(recipe[1] or 0.0)) if recipe else _layout(scale_a, block_a)
+    a_layout = (
+        (tl.constexpr(f"own {recipe[0]}"), tl.constexpr(recipe[1] or 0.0)) if recipe else _layout(scale_a, block_a)
+    )
     problem = _problem(a, b, a_layout[0].value, scale_b, block_b, out_dtype)
     config = gemm_plan.plan(problem, gpu)
     strides = (*a.stride(), *b.stride(), a_layout, _layout(scale_b, block_b), _layout(bias, PER_ROW))

@@ -8,10 +8,10 @@ multiply the input by several layers' weights, which must have the same strides.
     sizes     (M, N, K, columns). `columns` has each layer's (first column, width) in the result, the first a multiple
               of 128. Two layers with one entry are *paired*: `store` gets both products for the same columns
     scaling   (scale_a, scale_b, bias), each one of
-                  ("none",)                                               for scale_a, `a` holds floats, used as they are
+                  ("none",)                                               as scale_a: `a` holds floats, used as they are
                   ("row", stride, pointers)                               applied after the sum
                   ("group", row stride, group stride, ROWS, pointers)     one for each ROWS rows and 128 of K
-                  ("own row", cap), ("own group", cap)                    `a` holds floats, which the kernel quantizes
+                  ("own row", cap), ("own group", cap)                    `a` holds floats to quantize. A cap of 0 is none
     output    whatever `store` and `prefetch` need
     store     store(values, rows, cols, mask, output), which gets each piece of the rounded result once, in a tuple
     prefetch  prefetch(rows, cols, mask, output), which may warm the L2 for loads that `store` makes

@@ -1,8 +1,9 @@
 """The Hopper GEMM for many rows: persistent and warp-specialised, in Gluon.
 
-Four roles walk the same tiles, coupled only by barriers in shared memory:
+Five roles walk the same tiles, coupled only by barriers in shared memory:
 
     one loader warp      copies 128 of K at a time into a ring of stages, by TMA
+    one fetcher warp     copies the input's group scales, if it has any
     two multipliers      each a warp group with 64 rows of every band. While one adds its partial product to its fp32
                          total, the other has the tensor cores. They scale and round, and leave slabs in the outbox
     one storer           a warp group that takes the slabs through `store`, epilogue included, while the next tile is
@@ -55,7 +56,7 @@ def _step_scales(
     PART: gl.constexpr,
     MMA: gl.constexpr,
 ) -> gl.tensor:
-    """What one stage's product is multiplied by, if anything is scaled by groups. A tile lies in one block of weights."""
+    """What one step's product is multiplied by. A tile lies in one block of each weight."""
     factor = 1.0
     if scale_b[0] == "group":
         layer, first, width = weights
@@ -108,8 +109,8 @@ def _multiply_tile(
     PART: gl.constexpr = ring[1].shape[0] // loaded.shape[0] - 1
     MMA: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, BLOCK_N, 32])
     partial = gl.zeros((64, BLOCK_N), gl.float32, MMA)
+    SHARES: gl.constexpr = storing[5]
     weights = find_layer(sizes, col)
-
     turn, place = counters
 
     # The first stage goes straight into the totals, unless it has scales of its own.
@@ -166,7 +167,7 @@ def _multiply_tile(
     hand_over((first_slab, second_slab) if PART else (first_slab,), outbox, bands_done, MULTIPLIER)
     if BAND:
         hand_over((second_slab,), outbox, bands_done + 1, MULTIPLIER)
-    if storing[5]:
+    if SHARES:
         store_own_slab(outbox, storing, sizes, (row + 128 * BAND, col, bands_done + BANDS), MULTIPLIER)
     return turn, place + 3 & -4
 
@@ -176,8 +177,12 @@ def _multiplier(
     parts: gl.tuple, MULTIPLIER: gl.constexpr, REGISTERS: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple
 ) -> None:
     """`parts` are the first arguments of `_multiply_tile`."""
-    last = for_each_tile(_multiply_tile, (parts[0], parts[1], parts[2], parts[3], parts[4], MULTIPLIER, REGISTERS), sizes, *SCHEDULE)
-    if not parts[4][5] and last[2] > 0:  # nothing is left to multiply, so the last band is stored here, beside the storer
+    SHARES: gl.constexpr = parts[4][5]
+    last = for_each_tile(
+        _multiply_tile, (parts[0], parts[1], parts[2], parts[3], parts[4], MULTIPLIER, REGISTERS), sizes, *SCHEDULE
+    )
+    # Nothing is left to multiply, so the last band is stored here, beside the storer.
+    if not SHARES and last[2] > 0:
         store_own_slab(parts[3], parts[4], sizes, last, MULTIPLIER)
 
 
@@ -186,7 +191,8 @@ def _run_roles(
     parts: gl.tuple, a: gl.base_value, b: gl.tuple, sizes: gl.tuple, REGISTERS: gl.constexpr, SCHEDULE: gl.tuple
 ) -> None:
     # The storer gets what is left of 512 registers a lane: 40, enough for 16 elements a thread, or more for 32.
-    PIECE: gl.constexpr = 128 * (16 if REGISTERS >= 224 or parts[4][3] == 2 else 32)
+    PARTS: gl.constexpr = parts[4][3]
+    PIECE: gl.constexpr = 128 * (16 if REGISTERS >= 224 or PARTS == 2 else 32)
     gl.warp_specialize(
         [
             (storer, (parts[3], parts[4], PIECE, sizes, SCHEDULE)),
@@ -224,4 +230,11 @@ def hopper_gemm(
     fence_async_shared()
     wait_for_previous_kernel()
     let_next_kernel_start()
-    _run_roles((ring, shelf, scaling, outbox, (output, store, prefetch, PARTS, QUANTIZES, SHARES)), a, b[0], sizes, REGISTERS, (BANDS, BLOCK_N))
+    _run_roles(
+        (ring, shelf, scaling, outbox, (output, store, prefetch, PARTS, QUANTIZES, SHARES)),
+        a,
+        b[0],
+        sizes,
+        REGISTERS,
+        (BANDS, BLOCK_N),
+    )

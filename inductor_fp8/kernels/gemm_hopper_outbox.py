@@ -70,12 +70,15 @@ def _store_slab(
 
 
 @gluon.jit
-def store_own_slab(outbox: gl.tuple, storing: gl.tuple, sizes: gl.tuple, band: gl.tuple, MULTIPLIER: gl.constexpr) -> None:
+def store_own_slab(
+    outbox: gl.tuple, storing: gl.tuple, sizes: gl.tuple, band: gl.tuple, MULTIPLIER: gl.constexpr
+) -> None:
     """A multiplier stores what it has just handed over. `band` is (its first row, first column, how many are done)."""
     row, col, bands_done = band
     slot, _ = _slot(outbox, bands_done - 1, MULTIPLIER, storing[3])
     _store_slab(outbox[0], slot, row + 64 * MULTIPLIER, col, sizes, storing, 32)
-    if storing[5]:
+    SHARES: gl.constexpr = storing[5]
+    if SHARES:  # in place of the storer
         mbarrier.arrive(outbox[2].index(slot))
 
 
@@ -94,10 +97,11 @@ def _store_tile(
 ) -> gl.tuple:
     prefetch: gl.constexpr = storing[2]
     PARTS: gl.constexpr = storing[3]
+    SHARES: gl.constexpr = storing[5]
     slabs, filled, emptied = outbox
     BLOCK_N: gl.constexpr = slabs.shape[2]
 
-    if storing[5] and BANDS == 1:
+    if SHARES and BANDS == 1:
         return counters
     # Not before the first slab is there: during a long K loop the operands would push these lines out again.
     slot, phase = _slot(outbox, bands_done, 0, PARTS)
@@ -107,7 +111,7 @@ def _store_tile(
     cols = (col + 32 * gl.arange(0, BLOCK_N // 32, gl.SliceLayout(0, SECTORS)))[None, :]
     prefetch(rows, cols, in_bounds(rows, cols, sizes), storing[0])
 
-    for slab in range(2 if storing[5] else 2 * (BANDS - is_last.to(gl.int32))):
+    for slab in range(2 if SHARES else 2 * (BANDS - is_last.to(gl.int32))):
         slot, phase = _slot(outbox, bands_done + slab // 2, slab % 2, PARTS)
         mbarrier.wait(filled.index(slot), phase)
         _store_slab(slabs, slot, row + 64 * slab, col, sizes, storing, PIECE // BLOCK_N)

@@ -25,7 +25,9 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def make_ring(a: gl.base_value, b: gl.tuple, BANDS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr) -> gl.tuple:
+def make_ring(
+    a: gl.base_value, b: gl.tuple, BANDS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr
+) -> gl.tuple:
     a_stages = gl.allocate_shared_memory(a.dtype, [BANDS * STAGES, 128, 128], a.layout)
     b_stages = gl.allocate_shared_memory(b[0].dtype, [PARTS * STAGES, b[0].block_type.shape[0], 128], b[0].layout)
     return a_stages, b_stages, make_barriers(STAGES, 1), make_barriers(STAGES, 2)

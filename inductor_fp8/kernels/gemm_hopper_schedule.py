@@ -24,11 +24,9 @@ def _whole_tile_origin(
 def for_each_tile(
     work: tl.constexpr, arguments: tl.tuple, sizes: tl.tuple, BANDS: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """Call `counters = work(*arguments, sizes, row, col, counters, bands_done, is_last, bands)` for this program's tiles.
+    """Call `counters = work(*arguments, sizes, row, col, counters, bands_done, is_last, bands)` for each own tile.
 
-    The two `counters` start at 0.
-
-    Returns the first row and column of the last band, and the number of bands done.
+    The two counters start at 0. Returns the first row and column of the last band, and the number of bands done.
     """
     me, programs = tl.program_id(0), tl.num_programs(0)
     bands, across = tl.cdiv(sizes[0], 128), tl.cdiv(sizes[1], BLOCK_N)

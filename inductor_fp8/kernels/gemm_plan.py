@@ -4,7 +4,6 @@ The costs are in microseconds, fitted to an H100.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ MOST_TUNED_SIZE = 2**31 - 512  # TMA coordinates are 32-bit
 LAUNCH = 1.7
 """What a kernel that only quantizes a few rows adds."""
 
+_PREFETCHED = 16_000_000  # bytes: a third of the L2
 _SHARED_MEMORY = 224 * 1024  # of 227 KB; barriers and the scales' change of layout take the rest
 
 
@@ -41,6 +41,10 @@ class Problem(NamedTuple):
     """2 for a pair of weights."""
     quantizes: bool = False
     """The result is quantized in groups, so that a tile must be 128 wide."""
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.a_scale.endswith("group") or self.b_group_rows > 0
 
 
 class FewRows(NamedTuple):
@@ -71,6 +75,7 @@ class Hopper(NamedTuple):
     registers: int
     quantizes: bool
     shares: bool = False
+    """The multipliers store each tile's last band, since the storer alone would take longer than they do."""
 
     @property
     def warps(self) -> int:
@@ -103,8 +108,8 @@ Variants = Sequence[tuple[int | None, Config]]
 HOPPER_TILES = [(2, 128), (1, 128), (1, 64)]
 # With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
 FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
-WEIGHT_ONLY_TILES = [(8, 16), (16, 32), (128, 64)]
-"""Further ones of the few-rows kernel, which is the only tuned one for 16-bit inputs."""
+WEIGHT_ONLY_TILES = [*((m, n) for m in (8, 16, 32) for n in (16, 32)), (64, 32), (128, 64), (256, 128)]
+"""For the few-rows kernel too, which is the only tuned one for 16-bit inputs."""
 PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
 
 
@@ -118,7 +123,9 @@ def is_worth_aligning(m: int, n: int, k: int, gpu: Gpu) -> bool:
     return gpu.is_hopper and max(m, 64) * n * k >= 1 << 25
 
 
-def hopper_config(bands: int, block_n: int, problem: Problem, has_heavy_epilogue: bool = False) -> Hopper:
+def hopper_config(
+    bands: int, block_n: int, problem: Problem, has_heavy_epilogue: bool = False, calls_functions: bool = False
+) -> Hopper:
     is_heavy, itemsize = has_heavy_epilogue or problem.quantizes or problem.parts == 2, problem.out_dtype.itemsize
     stage = (128 * bands + block_n * problem.parts) * 128
     room = _SHARED_MEMORY - 8192 * bands * (problem.a_scale == "group")
@@ -128,7 +135,8 @@ def hopper_config(bands: int, block_n: int, problem: Problem, has_heavy_epilogue
     stages = min(8, (room - slots * slot) // stage)
     slots = max(slots, min(bands, (room - stages * stage) // slot))
     registers = 208 if bands * problem.parts == 1 else 216 if is_heavy else 224
-    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, os.environ.get("SHARES") == "1" and problem.quantizes and bands == slots == 2)
+    shares = bands == slots == 2 and calls_functions and problem.quantizes and problem.k <= 1024
+    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, shares)
 
 
 def _rows_read(config: FewRows, problem: Problem) -> int:
@@ -147,10 +155,14 @@ def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> F
     return config._replace(stages=stages, has_tail=problem.k % (128 * config.slices) != 0)
 
 
-def weight_only_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
-    if block_m > 16:
-        return few_rows_config(block_m, block_n, problem, gpu)._replace(stages=3)
-    return FewRows(block_m, block_n, 4, 3, True, problem.k % 512 != 0)
+def weight_only_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu, is_dynamic: bool = False) -> FewRows:
+    if block_m > 32:
+        config = few_rows_config(block_m, block_n, problem, gpu)
+        return config._replace(stages=min(5, config.stages) if block_m == 64 else 3)
+    waves = ceil_div(ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n), gpu.multiprocessors)
+    slices = 2 if waves > 2 and not is_dynamic else 4
+    stages = 4 if (waves == 1 or slices == 2) and block_m < 32 else 3
+    return FewRows(block_m, block_n, slices, stages, apart=True, has_tail=problem.k % (128 * slices) != 0)
 
 
 def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> Portable:
@@ -211,7 +223,9 @@ def _few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
     # where the programs drift apart and each fetches them from DRAM.
     is_wide, drifts = config.block_m * config.slices > 64, config.block_m < problem.m and problem.k > 8192
-    return 2.0 + _with_dram(rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts), problem) + 1e-3 * programs
+    fetching_scales = 0.08 * steps / config.slices * problem.is_grouped
+    loading = rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts)
+    return 2.0 + _with_dram(loading + fetching_scales, problem) + 1e-3 * programs
 
 
 def _plan_hopper(problem: Problem, gpu: Gpu) -> Hopper:
@@ -222,15 +236,25 @@ def _plan_hopper(problem: Problem, gpu: Gpu) -> Hopper:
     return min(configs, key=lambda config: (config.stages < 3, _hopper_cost(config, problem, gpu)))
 
 
-def _plan_few_rows(problem: Problem, gpu: Gpu, widest: int = 256) -> FewRows:
-    tiles = FEW_ROWS_TILES + WEIGHT_ONLY_TILES * (problem.a_scale == "none" and problem.m > FEW_ROWS)
-    is_grouped = problem.a_scale.endswith("group") or problem.b_group_rows > 0
+def _plan_weight_only(problem: Problem, gpu: Gpu, is_dynamic: bool) -> FewRows:
+    *small, medium, large, largest = (weight_only_config(*tile, problem, gpu, is_dynamic) for tile in WEIGHT_ONLY_TILES)
+    if problem.m <= 32:
+        return min(small, key=lambda config: _few_rows_cost(config, problem, gpu))
+    fills_gpu = largest.programs(problem.m, problem.n) >= gpu.multiprocessors * 3 // 4 and problem.m > 128
+    has_one_total = problem.parts == 1 and not problem.is_grouped
+    return medium if problem.m <= FEW_ROWS else largest if fills_gpu and has_one_total else large
+
+
+def _plan_few_rows(problem: Problem, gpu: Gpu, is_dynamic: bool = False) -> FewRows:
+    """The configs for a dynamic row count agree in their warps."""
+    if problem.a_scale == "none":
+        return _plan_weight_only(problem, gpu, is_dynamic)
     configs = (
         few_rows_config(m, n, problem, gpu)
-        for m, n in tiles
-        if (n == 128 if problem.quantizes else n <= widest)
-        # A multiprocessor's registers must hold each total, and a partial product that is scaled.
-        and max(64, n) * m * max(1, 64 // n) * (problem.parts + is_grouped) <= 32768
+        for m, n in FEW_ROWS_TILES
+        if (n == 128 if problem.quantizes else n <= 64 or not is_dynamic)
+        # A thread's registers must hold each total, and a partial product that is scaled.
+        and m * max(1, 64 // n) * (problem.parts + problem.is_grouped) <= 256
     )
     return min(configs, key=lambda config: _few_rows_cost(config, problem, gpu))
 
@@ -249,8 +273,9 @@ def _plan_with_cost(problem: Problem, gpu: Gpu) -> tuple[Config, float]:
     if problem.m <= FEW_ROWS or not _suits_hopper(problem):
         return few_rows, cost
     hopper = _plan_hopper(problem, gpu)
+    hopper_cost = _hopper_cost(hopper, problem, gpu)
     # With more rows the few-rows kernel also runs short of L2 bandwidth, which its cost leaves out.
-    return min((hopper, _hopper_cost(hopper, problem, gpu)), (few_rows, 1.12 * cost), key=lambda plan: plan[1])
+    return (few_rows, 1.12 * cost) if 1.12 * cost < hopper_cost else (hopper, hopper_cost)
 
 
 def plan(problem: Problem, gpu: Gpu) -> Config:
@@ -264,6 +289,12 @@ def cost(problem: Problem, gpu: Gpu) -> float:
     return _plan_with_cost(problem, gpu)[1]
 
 
+def with_prefetch(config: FewRows, problem: Problem) -> FewRows:
+    """For a launch that starts during a small kernel, which leaves DRAM idle. After another GEMM this only loses."""
+    each, unit = min(problem.k + 511, _PREFETCHED // (problem.n * problem.parts)), 128 if config.block_n >= 32 else 512
+    return config._replace(prefetch=each // unit * unit if problem.m <= FEW_ROWS else 0)
+
+
 def should_quantize_inside(problem: Problem, gpu: Gpu) -> bool:
     """For a scale that is "own": whether each program quantizing the whole input costs less than another launch."""
     if not _can_tune(problem, gpu) or problem.m > FEW_ROWS:
@@ -275,6 +306,8 @@ def should_quantize_inside(problem: Problem, gpu: Gpu) -> bool:
 
 def should_quantize_result(problem: Problem, gpu: Gpu) -> bool:
     """Whether tiles that are 128 wide cost less than a second kernel, which writes and reads the floats."""
+    if problem.a_scale == "none":  # whose tiles are narrower
+        return False
     second_kernel = LAUNCH + problem.m * problem.n * 2 * problem.out_dtype.itemsize / 2.8e6
     return cost(problem, gpu) < cost(problem._replace(quantizes=False), gpu) + second_kernel
 
@@ -287,7 +320,7 @@ def plan_dynamic(problem: Problem, gpu: Gpu) -> Variants:
     if not _can_tune(problem, gpu) or (problem.m > FEW_ROWS and not _suits_hopper(problem)):
         return [(None, plan(problem._replace(m=16 if problem.m <= FEW_ROWS else 1024), gpu))]
     if problem.m <= FEW_ROWS:
-        by_rows = {_plan_few_rows(problem._replace(m=rows), gpu, widest=64): rows for rows in (16, 32, FEW_ROWS)}
+        by_rows = {_plan_few_rows(problem._replace(m=rows), gpu, is_dynamic=True): rows for rows in (16, 32, FEW_ROWS)}
         *smaller, last = by_rows
         return [*((by_rows[config], config) for config in smaller), (None, last)]
     narrow, large = hopper_config(1, 64, problem), _plan_hopper(problem._replace(m=1 << 16), gpu)

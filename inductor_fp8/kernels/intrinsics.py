@@ -71,7 +71,7 @@ def divide_within_range(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The fp32 values that `x` would have as DTYPE. Converting a lone value takes the slow unit, and a pair does not."""
+    """The fp32 values that `x` would have as DTYPE. A lone value would be converted on the slow unit."""
     return _run(_ROUND_TO_BF16, x) if DTYPE.is_bf16() else x.to(DTYPE).to(tl.float32)
 
 

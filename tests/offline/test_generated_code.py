@@ -93,6 +93,30 @@ def test_other_work_gets_its_own_kernel(function):
     assert len(offline.compile_kernels(code)) == 2
 
 
+def gated_block(rows, input_block=(1, -1), weight_block=(1, -1)):
+    def block(x, residual, *weights):
+        def layer(x, at, block=input_block):
+            return fp8.linear(x, *weights[2 * at : 2 * at + 2], input_block=block, weight_block=weight_block)
+
+        normed = F.rms_norm(x := x + residual, (2048,))
+        return x + layer(F.silu(layer(normed, 0)) * layer(normed, 1), 2, input_block and (1, 128))
+
+    weights = (fp8.quantize(meta(*shape), weight_block) for shape in ((8192, 2048), (8192, 2048), (2048, 8192)))
+    return offline.generate(block, meta(rows, 2048), meta(rows, 2048), *(x for pair in weights for x in pair))[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "blocks"), [(4096, ()), (4096, ((1, 128), (128, 128))), (16, ()), (16, (None,))], ids=str
+)
+def test_a_gated_block_is_a_norm_and_two_gemms(rows, blocks):
+    code = gated_block(rows, *blocks)
+    assert code.count("_gemm(") == 2 and launches(code)[-3].count("_tem_") == 0
+    assert len(launches(code)) == 3 or blocks == ((1, 128), (128, 128)), "torch 2.11 splits a norm from groups"
+    assert code.count("griddepcontrol.wait") == (rows == 16)
+    for kernel in offline.compile_kernels(code)[-2:]:
+        assert kernel.metadata.shared <= 232448 and offline.machine_code(kernel).count("STL") < 16
+
+
 def test_an_mlp_block_is_two_quantizers_and_two_gemms():
     def block(x, norm, up, up_scale, down, down_scale):
         return x + fp8.linear(F.gelu(fp8.linear(F.rms_norm(x, (1024,), norm), up, up_scale)), down, down_scale)

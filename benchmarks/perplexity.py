@@ -1,0 +1,45 @@
+"""Perplexity of pretrained language models on a text, in bf16 and in FP8. It needs no GPU."""
+
+import argparse
+import functools
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import inductor_fp8 as fp8
+
+RECIPES = {
+    "bf16": lambda model: model,
+    "default": fp8.convert,
+    "row scales": functools.partial(fp8.convert, input_block=(1, -1)),
+    "block scales": functools.partial(fp8.convert, input_block=(1, 128), weight_block=(128, 128)),
+    "weight-only": functools.partial(fp8.convert, input_block=None),
+}
+
+
+@torch.no_grad()
+def _perplexity(model: Any, windows: torch.Tensor) -> float:
+    return torch.stack([model(window[None], labels=window[None]).loss for window in windows]).mean().exp().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+    parser.add_argument("--windows", type=int, default=8, help="of 512 tokens, spread evenly over the text")
+    options = parser.parse_args()
+
+    device, results = "cuda" if torch.cuda.is_available() else "cpu", {}
+    for name in options.models:
+        ids = torch.tensor(AutoTokenizer.from_pretrained(name)(" ".join(options.text.read_text().split())).input_ids)
+        windows = ids.unfold(0, 512, len(ids) // options.windows)[: options.windows].to(device)
+        load = functools.partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.bfloat16)
+        results[name] = {recipe: _perplexity(change(load().to(device)), windows) for recipe, change in RECIPES.items()}
+    print(pd.DataFrame(results).T.to_markdown(floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()
