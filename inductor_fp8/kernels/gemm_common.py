@@ -11,7 +11,7 @@ multiply the input by several layers' weights, which must have the same strides.
                   ("none",)                                               as scale_a: `a` holds floats, used as they are
                   ("row", stride, pointers)                               applied after the sum
                   ("group", row stride, group stride, ROWS, pointers)     one for each ROWS rows and 128 of K
-                  ("own row", cap), ("own group", cap)                    `a` holds floats to quantize. A cap of 0 is none
+                  ("own row", cap), ("own group", cap)                    `a` holds floats to quantize. 0 is no cap
     output    whatever `store` and `prefetch` need
     store     store(values, rows, cols, mask, output), which gets each piece of the rounded result once, in a tuple
     prefetch  prefetch(rows, cols, mask, output), which may warm the L2 for loads that `store` makes

@@ -25,17 +25,26 @@ _STARTED, _PASSED = "trial started", "trial passed"
 
 _TRIAL = f"""
 import sys, torch, inductor_fp8 as fp8
-from inductor_fp8.ops.scaled_mm import reference
+from inductor_fp8.ops.scaled_mm import operator, reference
 torch.cuda.set_device(int(sys.argv[1]))
 torch.set_default_device("cuda")
 b, scale_b = fp8.quantize(torch.randn(2000, 1040))
+weights = [fp8.quantize(torch.randn(2000, 1040), (128, 128)) for _ in range(2)]
 print({_STARTED!r}, flush=True)
+def gated(multiply, a, scale_a):
+    gate, up = (multiply(a, q, scale_a, scale, None, (1, 128), (128, 128), torch.bfloat16) for q, scale in weights)
+    return fp8.dequantize(*fp8.quantize(gate.sigmoid() * up, (1, 128)), (1, 128)).float()
 for rows in (5, 4500):
-    a, scale_a = fp8.quantize(torch.randn(rows, 1040))
+    a, scale_a = fp8.quantize(x := torch.randn(rows, 1040).bfloat16())
     operands = (a, b, scale_a, scale_b, torch.randn(2000))
     fused = torch.compile(lambda *operands: fp8.scaled_mm(*operands).relu(), dynamic=False)
     for result in (fp8.scaled_mm(*operands).relu(), fused(*operands)):
         torch.testing.assert_close(result, reference(*operands).relu(), rtol=0.01, atol=0.1)
+    exact = reference(x, b, torch.ones(1), scale_b)
+    torch.testing.assert_close(fp8.linear(x, b, scale_b, input_block=None), exact, rtol=0.01, atol=0.1)
+    groups = fp8.quantize(x, (1, 128))
+    result, exact = torch.compile(gated, dynamic=False)(operator, *groups), gated(reference, *groups)
+    assert (result - exact).norm() < 0.02 * exact.norm()
 print({_PASSED!r})
 """
 
