@@ -1,6 +1,7 @@
 """Fast, accurate FP8 operators for `torch.compile`."""
 
 from . import config, inductor_hook
+from . import torchrec as torchrec  # not in __all__, where a star import would shadow TorchRec itself
 from .checkpoints import load_pretrained, save_pretrained
 from .explanation import explain
 from .functional import (
