@@ -1,4 +1,4 @@
-"""Loads the lowerings when Dynamo and Inductor are loaded, so that `import torch` never pays for them."""
+"""Extends Dynamo, Inductor and `torch.distributed` as each is loaded, so that `import torch` never pays for it."""
 
 import importlib
 import importlib.util
@@ -61,4 +61,19 @@ def install() -> None:
         "torch._inductor.compile_fx",
         lambda: importlib.import_module("inductor_fp8.lowerings").install(),
         "Its operators still run, unfused, and it takes nothing over.",
+    )
+    after_import(
+        "torch.distributed.tensor",
+        lambda: importlib.import_module("inductor_fp8.distributed.rules").install(),
+        "Its operators do not take DTensors.",
+    )
+    after_import(
+        "torch.distributed.tensor.parallel.style",
+        lambda: importlib.import_module("inductor_fp8.distributed.styles").install(),
+        "`parallelize_module` cannot shard FP8 layers.",
+    )
+    after_import(
+        "torch.distributed.checkpoint.state_dict",
+        lambda: importlib.import_module("inductor_fp8.distributed.names").install(),
+        "`set_model_state_dict` may not find FP8 weights.",
     )

@@ -166,12 +166,19 @@ class Linear(nn.Linear):
         """Assigning a parameter to `.weight` quantizes it."""
         if name != "weight" or param is None:
             return super().register_parameter(name, param)
-        weight = quantize_weight("weight", param.T if self.is_transposed else param, self.scheme)
-        self.adopt(self, weight, self.scheme, self.is_transposed)
+        self._replace_weight(param.T if self.is_transposed else param)
+
+    def _replace_weight(self, weight: Tensor) -> None:
+        if hasattr(weight, "device_mesh") or hasattr(self.fp8_weight, "device_mesh"):
+            raise TypeError(
+                "An FP8 layer cannot quantize a new weight that is sharded, or once it is sharded itself. Set the "
+                "weight first, then shard the layer with ColwiseParallel or RowwiseParallel."
+            )
+        self.adopt(self, quantize_weight("weight", weight, self.scheme), self.scheme, self.is_transposed)
 
     def reset_parameters(self) -> None:
         fresh = nn.Linear(self.in_features, self.out_features, True, self.fp8_weight.device, self.float_dtype)
-        self.adopt(self, quantize_weight("weight", fresh.weight, self.scheme), self.scheme, self.is_transposed)
+        self._replace_weight(fresh.weight)
         if self.bias is not None:
             self.bias.data.copy_(fresh.bias)
 
