@@ -101,13 +101,14 @@ class Codec:
         return unpack_rowwise(input_tensor.reshape(-1, row_bytes), self.forward, out_dtype=self.out_dtype).flatten()
 
     def _count_rows(self, values: int) -> int:
-        message = (
-            f"`row_dim` = {self.row_dim} must divide the number of values sent to each rank. Choose one that divides "
-            "the width of every shard. For pooled embeddings, fp8.torchrec.registry(pad=True, "
-            "gradient_dtype=torch.bfloat16) takes any width."
-        )
-        # Not an `if`: in a compiled graph, the size of a split may depend on the data.
-        torch._check_value(values % self.row_dim == 0, lambda: message)
+        if torch.compiler.is_compiling():  # where the size of a split may depend on the data
+            torch._check(values % self.row_dim == 0)
+        elif values % self.row_dim != 0:
+            raise ValueError(
+                f"`row_dim` = {self.row_dim} must divide the number of values sent to each rank, here {values}. "
+                "Choose one that divides the width of every shard. For pooled embeddings with one batch size a rank, "
+                "fp8.torchrec.registry(pad=True, gradient_dtype=torch.bfloat16) takes any width."
+            )
         return values // self.row_dim
 
 
