@@ -6,12 +6,15 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import inductor_fp8 as fp8
 
 Function = Callable[..., Any]
+_RUN_KERNEL = CachingAutotuner.run
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def compiled(function: Function, *, takeover: bool = True) -> Function:
     return run
 
 
-def exported(function: Function) -> Function:
+def exported(function: Function, finish: Function = lambda program: program.module(check_guards=False)) -> Function:
     """`torch.export`, for the arguments of the first call."""
 
     class Wrapper(torch.nn.Module):
@@ -58,10 +61,24 @@ def exported(function: Function) -> Function:
 
     def run(*args: Any) -> Any:
         if not programs:
-            programs.append(torch.export.export(Wrapper(), args).module(check_guards=False))
+            module = function if isinstance(function, torch.nn.Module) else Wrapper()
+            programs.append(finish(torch.export.export(module, args)))
         return programs[0](*args)
 
     return run
+
+
+def packaged(function: Function) -> Function:
+    """AOTInductor, loaded so that a CUDA graph can capture it."""
+
+    def finish(program: torch.export.ExportedProgram) -> Function:
+        fp8.config.takeover = True
+        with mock.patch.object(CachingAutotuner, "run", _RUN_KERNEL):  # packaging runs each kernel
+            return torch._inductor.aoti_load_package(
+                torch._inductor.aoti_compile_and_package(program), run_single_threaded=True
+            )
+
+    return exported(function, finish)
 
 
 def every_interface(function: Function) -> dict[str, Function]:

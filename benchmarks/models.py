@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 import inductor_fp8 as fp8
 
-from .case import Case, Function, compiled, has_peer
+from .case import Case, Function, compiled, has_peer, packaged
 
 
 def _llama() -> nn.Module:
@@ -53,12 +54,21 @@ def _qwen() -> nn.Module:
     )
 
 
+class _LastHiddenState(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x).last_hidden_state
+
+
 def build(architecture: Callable[[], nn.Module], change: Function = lambda model: None) -> Function:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = architecture().bfloat16().eval()
     change(model)
-    return model if isinstance(model, nn.Sequential) else lambda x: model(x).last_hidden_state
+    return model if isinstance(model, nn.Sequential) else _LastHiddenState(model)
 
 
 def _torchao(model: nn.Module) -> None:
@@ -77,6 +87,11 @@ def _candidates(architecture: Callable[[], nn.Module], with_torchao: bool) -> di
     if with_torchao and has_peer("torchao"):
         candidates["torchao"] = compiled(build(architecture, _torchao), takeover=False)
     return candidates
+
+
+def _packaged_candidates(architecture: Callable[[], nn.Module]) -> dict[str, Function]:
+    converted = build(architecture, fp8.convert)
+    return {"ours packaged": packaged(converted), "ours compiled": compiled(converted)}
 
 
 def _tokens(*shape: int) -> Function:
@@ -104,9 +119,14 @@ UNTUNED = {
 }
 
 
+PACKAGED = {name: model for name, model in (TUNED | UNTUNED).items() if re.search("BERT|MLP|Qwen.* 8x|GPT.* 8x", name)}
+
+
 def cases(models: dict[str, tuple[Function, Function]]) -> Iterator[Case]:
     for name, (architecture, make_inputs) in models.items():
         expected = lambda x, architecture=architecture: build(architecture)(x)  # noqa: E731
         make_candidates = functools.partial(_candidates, architecture, with_torchao=models is TUNED)
+        if models is PACKAGED:
+            make_candidates = functools.partial(_packaged_candidates, architecture)
         # Random weights amplify FP8's noise far more than trained ones.
         yield Case(name, make_inputs, make_candidates, expected, 0.35, 1 << 30, has_limit=False)

@@ -71,4 +71,5 @@ SUITES = {
     "launch": Suite(lambda: [case for part in (gemm, conversion, ranking, softmax) for case in part.launch_cost()], ()),
     "models": Suite(lambda: models.cases(models.TUNED), ("bf16", "torchao")),
     "models-untuned": Suite(lambda: models.cases(models.UNTUNED), ("bf16",)),
+    "models-packaged": Suite(lambda: models.cases(models.PACKAGED), ("ours compiled",), ("ours packaged",)),
 }

@@ -4,6 +4,7 @@ from . import config, inductor_hook
 from . import torchrec as torchrec  # not in __all__, where a star import would shadow TorchRec itself
 from .checkpoints import load_pretrained, save_pretrained
 from .explanation import explain
+from .export import decompositions
 from .functional import (
     bias_add,
     cat_reorder_batched_ad_indices,
@@ -29,6 +30,7 @@ __all__ = [
     "cat_reorder_batched_ad_indices",
     "config",
     "convert",
+    "decompositions",
     "dequantize",
     "explain",
     "linear",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from . import notes
 from .layout import GROUP, PER_ROW, PER_TENSOR
@@ -105,6 +106,12 @@ def _add_notes(rows: dict[str, Row], collected: Sequence[notes.Note]) -> None:
             rows[name].declined += [note.declined] * bool(note.declined)
 
 
+def _call_on_copies(function: Any, *arguments: Any) -> None:
+    """A cache among them would grow. A tensor that has a history cannot be copied."""
+    args, kwargs = copy.deepcopy(tree_map_only(Tensor, Tensor.detach, arguments))
+    function(*args, **kwargs)
+
+
 @torch.no_grad()
 def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     """Run `model` on the inputs, eagerly and compiled, and report on each layer. Print the result for a table.
@@ -125,7 +132,7 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
         if isinstance(layer, Linear)
     ]
     try:
-        model(*inputs, **keyword_inputs)
+        _call_on_copies(model, inputs, keyword_inputs)
     finally:
         for hook in hooks:
             hook.remove()
@@ -135,7 +142,7 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
 
     run.__code__ = run.__code__.replace()  # Dynamo keeps its graphs by code object
     with notes.collect() as collected, torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False):
-        torch.compile(run, dynamic=False)(*inputs, **keyword_inputs)
+        _call_on_copies(torch.compile(run, dynamic=False), inputs, keyword_inputs)
     _add_notes(rows, collected)
     return Report(
         [row for row in rows.values() if row.shape or row.skipped or row.kernels or row.declined], is_converted

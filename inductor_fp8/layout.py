@@ -33,8 +33,8 @@ def power_of_two(size: int) -> int:
 
 def common_unit(*sizes: int) -> int:
     """The widest vector, up to 8, that divides all of `sizes`. Triton by itself only notices multiples of 16, so a
-    kernel takes such sizes in units, and multiplies by the unit as a constant."""
-    return math.gcd(8, *sizes)
+    kernel takes such sizes in units, and multiplies by the unit as a constant. A symbolic size has the unit 1."""
+    return math.gcd(8, *(size if type(size) is int else 1 for size in sizes))
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -136,6 +136,10 @@ def block_amax(matrix: Tensor, block: Block) -> Tensor:
     if is_empty(matrix):
         return matrix.new_zeros(block_counts(matrix.shape, block))
     return torch.linalg.vector_norm(_as_blocks(matrix, _within(matrix, block)), math.inf, dim=(1, 3))
+
+
+def block_sum(matrix: Tensor, block: Block) -> Tensor:
+    return _as_blocks(matrix, _within(matrix, block)).sum((1, 3))
 
 
 def map_blocks(function: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, scale: Tensor, block: Block) -> Tensor:

@@ -63,11 +63,16 @@ def buckets_for_unpacking(row_bytes: int, row_dim: int | None, values: int = 0) 
     return Buckets(values, row_dim, row_bytes // (row_dim + TRAILER), True)
 
 
-def least_amax(buckets: Buckets, rows: int) -> float:
-    """FBGEMM has a second rowwise kernel for more than 20 rows, and only that one raises a tiny amax."""
-    return AMAX_OFFSET if not buckets.is_padded and rows > 20 else 0.0
+def _exceeds(size: int, limit: int) -> int:
+    """1 or 0, with no guard on a symbolic size."""
+    return torch.sym_min(1, torch.sym_max(0, size - limit))
+
+
+def raises_tiny_amax(buckets: Buckets, rows: int) -> int:
+    """To AMAX_OFFSET. FBGEMM has a second rowwise kernel for more than 20 rows, and only that one does."""
+    return 0 if buckets.is_padded else _exceeds(rows, 20)
 
 
 def extra_skip(buckets: Buckets, rows: int) -> int:
     """A pad word before the last is minus the number of buckets after it, and FBGEMM sometimes counts one more."""
-    return 1 if rows > 1 and buckets.padding == 0 else 0
+    return _exceeds(rows, 1) * (1 - _exceeds(buckets.padding, 0))

@@ -14,6 +14,7 @@ def install() -> None:
     from . import (
         attention,
         cache_key,
+        cpp_launch,
         decompositions,
         epilogue,
         fbgemm,
@@ -22,6 +23,7 @@ def install() -> None:
         gemm,
         lookup,
         overlap,
+        packaged,
         reductions,
         softmax,
         softmax_takeover,
@@ -29,6 +31,19 @@ def install() -> None:
         unpack,
     )
 
-    operators = (epilogue, gemm, unpack, softmax, decompositions, reductions, overlap, lookup, gelu, fusion)
+    operators = (
+        epilogue,
+        cpp_launch,
+        gemm,
+        unpack,
+        softmax,
+        decompositions,
+        packaged,
+        reductions,
+        overlap,
+        lookup,
+        gelu,
+        fusion,
+    )
     for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm, attention):
         extension.install()

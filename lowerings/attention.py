@@ -20,7 +20,7 @@ from inductor_fp8 import config, notes
 from inductor_fp8.device import gpu_of
 from inductor_fp8.ops import linear
 
-from .constants import evaluate, example
+from .constants import evaluate, example, is_never_written, written_storages
 from .decisions import layer_name
 
 
@@ -35,9 +35,9 @@ class _Call(NamedTuple):
     enable_gqa: Any = False
 
 
-def _meaning(mask_node: Node, queries: int, keys: int) -> str | None:
+def _meaning(written: set[int], mask_node: Node, queries: int, keys: int) -> str | None:
     """Whether the mask is sure to be "full" or "causal"."""
-    if (mask := evaluate(mask_node)) is None:
+    if (mask := evaluate(mask_node, written)) is None:
         return None
     if mask.dtype != torch.bool:
         if not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
@@ -50,15 +50,20 @@ def _meaning(mask_node: Node, queries: int, keys: int) -> str | None:
 
 
 def _is_method(node: Any, *names: str) -> bool:
-    return isinstance(node, Node) and node.op == "call_method" and node.target in names
+    """As Dynamo records it, or as an exported graph does."""
+    operator = getattr(getattr(node, "target", None), "overloadpacket", None)
+    is_operator = operator is not None and operator in (getattr(torch.ops.aten, name) for name in names)
+    return is_operator or (isinstance(node, Node) and node.op == "call_method" and node.target in names)
 
 
-def _before_repeating(node: Any) -> Node | None:
+def _before_repeating(node: Any, written: set[int]) -> Node | None:
     """[batch, heads, 1, keys, width], if `node` repeats each of its heads."""
     if not (_is_method(node, "reshape") and _is_method(expanded := node.args[0], "expand")):
         return None
     repeated, wide, source = (example(x) for x in (node, expanded, expanded.args[0]))
-    if (repeated.dim(), wide.dim(), source.dim()) != (4, 5, 5) or source._version or repeated._version:
+    if (repeated.dim(), wide.dim(), source.dim()) != (4, 5, 5) or not all(
+        is_never_written(x, written) for x in (node, expanded)
+    ):
         return None
     batch, heads, groups, keys, width = wide.shape
     expected = (batch, heads, 1, keys, width, batch, heads * groups, keys, width)
@@ -80,11 +85,13 @@ def _ignores_strides(node: Node) -> bool:
 def _attend_by_groups(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """For one query a head: the heads that share keys become the queries of one head."""
     batch, heads, _, width = query.shape
-    grouped = query.reshape(batch, key.shape[1], -1, width)
-    return F.scaled_dot_product_attention(grouped, key, value, mask, scale=scale).reshape(batch, heads, 1, -1)
+    grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
+    return F.scaled_dot_product_attention(grouped, key, value, mask, scale=scale).reshape(
+        batch, heads, 1, value.shape[-1]
+    )
 
 
-def _simplify(graph: Graph, node: Any, meaning_of: Any) -> list[str]:
+def _simplify(graph: Graph, node: Any, meaning_of: Any, written: set[int]) -> list[str]:
     """Returns what it did."""
     call, done = _Call(*node.args, **node.kwargs), list[str]()
     query, key, value = (example(x) for x in call[:3])
@@ -101,7 +108,7 @@ def _simplify(graph: Graph, node: Any, meaning_of: Any) -> list[str]:
     elif mask.dim() and statically_known_true(mask.stride(-1) == 0):  # which only the unfused attention takes
         call = call._replace(attn_mask=graph.call_method("contiguous", (call.attn_mask,)))
         done.append("dense mask")
-    sources, width = [*map(_before_repeating, call[1:3])], query.shape[-1]
+    sources, width = [_before_repeating(x, written) for x in call[1:3]], query.shape[-1]
     if all(sources) and statically_known_true(example(sources[0]).shape[1] == example(sources[1]).shape[1]):
         is_shared = statically_known_true(query.shape[1] == key.shape[1]) and query.itemsize == 2
         has_flash = isinstance(width, int) and width <= 256 and width % 8 == 0 and width == value.shape[-1]
@@ -123,10 +130,12 @@ def _rewrite(module: GraphModule) -> None:
     is_chosen = not torch.backends.cuda.flash_sdp_enabled() or any("sdpa_kernel" in x.name for x in graph.nodes)
     if not config.takeover or not graph.find_nodes(op="call_function", target=linear.operator) or is_chosen:
         return
-    meaning_of = functools.cache(_disable_current_modes()(_meaning))
-    for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+    written = written_storages(graph)
+    meaning_of = functools.cache(functools.partial(_disable_current_modes()(_meaning), written))
+    attentions = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
+    for node in [node for node in graph.nodes if node.target in attentions]:
         with graph.inserting_before(node):
-            if "example_value" in node.meta and (done := _simplify(graph, node, meaning_of)):
+            if example(node) is not None and (done := _simplify(graph, node, meaning_of, written)):
                 notes.add(notes.Note([layer_name(node)], "attention", done))
     module.recompile()
 

@@ -121,6 +121,10 @@ def register_late(operator: Any, decompose: Callable[..., Any], patterns: Patter
         match.replace_by_example(on_tensors, nodes, run_functional_passes=False)
 
 
+def registered(operator: Any) -> Callable[..., Any]:
+    return decomposition.decompositions.get(operator, lambda *arguments: NotImplemented)
+
+
 def register(operator: Any, decompose: Callable[..., Any]) -> None:
     """Where `decompose` returns NotImplemented, the operator is lowered or, if it has no lowering, called."""
     _call_unless_lowered(operator)  # Inductor refuses to do this itself once there is a decomposition

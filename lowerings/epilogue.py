@@ -42,6 +42,10 @@ class TemplateResult(ir.TritonTemplateBuffer):
     """The result of one of our templates."""
 
 
+class OpaqueResult(TemplateResult):
+    """The result of a kernel that takes no epilogue."""
+
+
 class GemmResult(TemplateResult):
     """The result of one of our GEMM kernels."""
 
@@ -96,6 +100,8 @@ def reads_only_gemms(names: Iterable[str]) -> bool:
 
 def _allows_vertical(first: Any, second: Any) -> bool:
     gemm = first.get_template_node()
+    if isinstance(gemm, OpaqueResult):
+        return False
     if isinstance(gemm, HopperResult):
         return _suits_hopper(gemm, [*first.get_nodes()[1:], *second.get_nodes()])
     # Inductor serves templates last, when a reduction would already have taken their epilogue.
@@ -107,7 +113,7 @@ def _allows_vertical(first: Any, second: Any) -> bool:
 
 def _allows_horizontal(first: Any, second: Any) -> bool:
     """Work that does not need the product would only hold up the storer."""
-    return not any(isinstance(node.get_template_node(), HopperResult) for node in (first, second))
+    return not any(isinstance(node.get_template_node(), HopperResult | OpaqueResult) for node in (first, second))
 
 
 def _restricted(can_fuse: Any, allows: Any) -> Any:

@@ -71,6 +71,13 @@ def _consumers(node: Node) -> Iterator[Node]:
             yield from _consumers(user)
 
 
+def _takes_any_strides(node: Any) -> bool:
+    """The graph's caller, a subgraph and a custom operator may count on the dense ones that eager mode gives."""
+    is_ours = hasattr(node.target, "_inductor_lowering_function") or node.target is operator.getitem
+    is_known = getattr(node.target, "namespace", "").startswith(("aten", "prims", "inductor_fp8"))
+    return is_ours or (is_known and "as_strided" not in str(node.target))
+
+
 def _products(graph: Graph) -> Products:
     read = ((node, gemm_nodes.read(node) or weight_only.read(node)) for node in graph.nodes)
     return {node: gemm for node, gemm in read if gemm}
@@ -85,6 +92,8 @@ class _Rewriter:
 
     def _is_stored_anyway(self, x: Node, block: Block) -> bool:
         """If not, the kernel that computes `x` can quantize it as well. Inductor's norms cannot in groups."""
+        if free_symbols(value(x)):
+            return False
         source: Any = x
         while _is_view(source):
             source = source.args[0]
@@ -105,7 +114,6 @@ class _Rewriter:
             and (dtype, given_scale) == (torch.float8_e4m3fn, None)
             and all(set(part.users) <= set(products) for part in source.users)
             and chains.region_of(source) == chains.region_of(products[0])
-            and not free_symbols(value(x))
         )
         return own if is_possible and gemm_plan.should_quantize_inside(problem_of(own), _gpu(gemm)) else gemm
 
@@ -154,11 +162,11 @@ class _Rewriter:
             self.replace(chain.gemm, chain.products, [node])
 
     def _gains_from_its_own_buffer(self, node: Node) -> bool:
-        """An epilogue can only be fused into a whole buffer, and some users see the storage itself."""
+        """An epilogue can only be fused into a whole buffer."""
         while len(node.users) == 1 and next(iter(node.users)).target in chains.RESHAPES:
             node = next(iter(node.users))
         has_epilogue = any(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users)
-        return has_epilogue or any(x.op == "output" or "as_strided" in str(x.target) for x in _consumers(node))
+        return has_epilogue or not all(map(_takes_any_strides, _consumers(node)))
 
     def join_layers(self) -> None:
         groups = defaultdict(list)

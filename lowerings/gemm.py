@@ -16,7 +16,7 @@ from inductor_fp8.kernels.gemm_plan import FEW_ROWS, MOST_TUNED_SIZE
 from inductor_fp8.layout import COMPUTED_KINDS, ceil_div
 from inductor_fp8.ops import linear, quantize, scaled_mm
 
-from . import gemm_nodes, sizes
+from . import gemm_nodes, prologue, sizes
 from .decisions import layer_name
 from .gemm_launch import Gemm, Layer, Scale, Value
 from .gemm_template import PRODUCT, Job, emit_gemm
@@ -46,6 +46,11 @@ def _is_aligned(x: Any) -> bool:
     )
 
 
+def _loaded(operand: Any) -> Any:
+    operand.realize()  # the storer has no time to compute it
+    return prologue.pin(operand)[0]
+
+
 def _run_steps(gemm: Gemm, shape: Sequence[sympy.Expr]) -> Any:
     """Their last result, unrealised, over products that the kernel holds in registers."""
 
@@ -59,9 +64,7 @@ def _run_steps(gemm: Gemm, shape: Sequence[sympy.Expr]) -> Any:
 
     values = {number: product(number) for number in range(len(gemm.layers))}
     for step in gemm.steps:
-        args, kwargs = tree_map_only(
-            ir.TensorBox, lambda x: ir.TensorBox.create(in_memory(x)), (step.args, step.kwargs)
-        )
+        args, kwargs = tree_map_only(ir.TensorBox, _loaded, (step.args, step.kwargs))
         args, kwargs = tree_map_only(Value, lambda x: values[x.number], (args, kwargs), lambda x: isinstance(x, Value))
         values[step.result] = lowering.lowerings[step.target](*args, **kwargs)
     return list(values.values())[-1]

@@ -20,7 +20,7 @@ from inductor_fp8.kernels import gemm_plan
 from inductor_fp8.kernels.gemm_plan import FewRows, Hopper, Portable, Problem, Variants
 from inductor_fp8.layout import ceil_div
 
-from . import compat, prologue
+from . import compat, cpp_launch, prologue
 from .epilogue import FewRowsResult, GemmResult, HopperResult, calls_functions, is_heavy
 from .gemm_launch import Gemm, Scale
 from .template import CallbackKernel, emit
@@ -175,16 +175,14 @@ class _HopperKernel(_GemmKernel):
         self._variants = [
             (most, gemm_plan.hopper_config(config[0], config[1], *storing)) for most, config in job.variants
         ]
-        # Descriptors from the host save 1.5 to 3 us, but only the Python wrapper's own call can build them, and only
-        # for an operand that has rows.
-        self._has_host_descriptors = not (
-            V.graph.cpp_wrapper
-            or V.graph.fx_wrapper
-            or inductor_config.triton.autotune_at_compile_time
-            or inductor_config.benchmark_fusion
-            or inductor_config.benchmark_kernel
-            or free_unbacked_symbols([*result.get_size(), *inputs["A"].get_size()])
-        )
+        # Descriptors from the host save 1.5 to 3 us, but only the wrapper's own call can build them.
+        if V.graph.cpp_wrapper:
+            can_describe = cpp_launch.IS_SUPPORTED and inductor_config.triton.autotune_at_compile_time
+        else:  # Python's fails on an operand with no rows
+            has_rows = not free_unbacked_symbols([*result.get_size(), *inputs["A"].get_size()])
+            can_describe = has_rows and not V.graph.fx_wrapper and not inductor_config.triton.autotune_at_compile_time
+        is_timed_apart = inductor_config.benchmark_fusion or inductor_config.benchmark_kernel
+        self._has_host_descriptors = bool(can_describe) and not is_timed_apart
         self.triton_meta = {"launch_pdl": self._has_host_descriptors}  # those on the device are written too early
         self._descriptors: dict[str, tuple[Any, list[int]]] = {}
         self._tensor_arguments = self.args.python_argdefs
@@ -194,7 +192,10 @@ class _HopperKernel(_GemmKernel):
         definitions, call, signature, types = self._tensor_arguments()
         for name, (node, box) in self._descriptors.items():
             definitions.append(ArgName(name))
-            call.append(f"describe_on_host({node.codegen_reference()}, {box})")
+            in_cpp = V.graph.cpp_wrapper
+            call.append(
+                cpp_launch.describe(node, box) if in_cpp else f"describe_on_host({node.codegen_reference()}, {box})"
+            )
             signature.append(TMADescriptorArg(name, "stable", box, node.get_dtype()))  # type: ignore[arg-type]
             types.append(node.get_dtype())
         return definitions, call, signature, types
@@ -219,9 +220,9 @@ class _HopperKernel(_GemmKernel):
         return super().jit_lines().replace("@triton.jit", "@gluon.jit")
 
     def call_kernel(self, *args: Any, **kwargs: Any) -> None:
-        if self._descriptors:
+        if self._descriptors and not V.graph.cpp_wrapper:
             V.graph.wrapper_code.add_import_once("from inductor_fp8.kernels.descriptors import describe_on_host")
-        elif V.graph.cpp_wrapper:
+        elif V.graph.cpp_wrapper and not self._descriptors:
             compat.allocate_scratch_for_every_program(V.graph.wrapper_code)
         super().call_kernel(*args, **kwargs)
 

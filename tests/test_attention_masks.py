@@ -19,6 +19,17 @@ def written_later(x, keys, given):
     return mask
 
 
+def written_through_data(x, keys, given):
+    mask = torch.zeros(2, 1, 8, keys, dtype=x.dtype, device=x.device)
+    mask.data.masked_fill_(~given, -torch.inf)
+    return mask
+
+
+def mapped(x, keys, given):
+    index = torch.arange(keys, device=x.device)
+    return torch.vmap(torch.vmap(torch.ge, (None, 0)), (0, None))(index, index)
+
+
 def additive(x, keys, given):
     return torch.full((x.shape[2], keys), torch.finfo(x.dtype).min, dtype=x.dtype, device=x.device).triu(1)
 
@@ -30,6 +41,8 @@ MASKS = {
     "causal, but not square": (4, lambda x, keys, given: torch.ge(*positions(x, keys)), []),
     "a window": (8, lambda x, keys, given: torch.sub(*positions(x, keys)).abs() < 3, []),
     "written later": (8, written_later, []),
+    "written through data": (8, written_through_data, []),
+    "mapped": (8, mapped, []),
     "random": (8, lambda x, keys, given: torch.rand(8, keys, device=x.device) < 2, []),
     "given": (8, lambda x, keys, given: given, []),
     "given, for one query": (1, lambda x, keys, given: given, ["grouped keys"]),

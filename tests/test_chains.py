@@ -74,6 +74,23 @@ def test_layers_that_share_an_input_share_a_launch(kernel_device, monkeypatch, k
     assert code.count("_gemm(") == 1
 
 
+def test_a_subgraph_gets_dense_results(kernel_device):
+    layers, flag = Layers(6, (128, 128), 272, kernel_device), torch.tensor(True, device=kernel_device)
+    check(
+        lambda flag: [torch.cond(flag, lambda q, k: q + k, lambda q, k: q - k, (layers(0), layers(1)))],
+        flag,
+        launches=None,
+    )
+
+
+def test_a_slice_whose_size_depends_on_data(kernel_device):
+    layer, x = fp8.Linear(128, 32, device=kernel_device), torch.randn(4, 3, 128, device=kernel_device)
+    chosen = torch.tensor([True, False, True, True], device=kernel_device)
+    with torch.no_grad():
+        result = torch.compile(lambda x: layer(x[chosen].transpose(0, 1)), fullgraph=True)(x)
+    torch.testing.assert_close(result, layer(x[chosen].transpose(0, 1)))
+
+
 def test_a_value_that_is_needed_elsewhere_is_kept(kernel_device):
     layers = Layers(6, (200, 200), 272, kernel_device)
 

@@ -45,6 +45,13 @@ def test_the_generation_example(tiny_chat_model, capsys):
     assert "7 layers in FP8" in printed and float(re.search(r"KL divergence (\S+)", printed)[1]) < 0.01
 
 
+@pytest.mark.gpu
+def test_the_packaging_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["package", str(tmp_path / "model.pt2")])
+    runpy.run_path(str(ROOT / "examples" / "package.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.02
+
+
 def test_the_ranking_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["rank", "--requests", "3", "--ads", "20"])
     runpy.run_path(str(ROOT / "examples" / "rank.py"), run_name="__main__")

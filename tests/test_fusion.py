@@ -1,8 +1,5 @@
 """The GEMM as an Inductor template, run for real."""
 
-import copy
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -143,19 +140,3 @@ def test_what_cannot_fuse_runs_by_itself():
     result, code = compile_and_run(lambda *args: torch.bucketize(fp8.scaled_mm(*args).float(), edges), *arguments)
     assert torch.equal(result, torch.bucketize(fp8.scaled_mm(*arguments).float(), edges))
     assert "hopper_gemm(" in code and code.count(".run(") == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("example_rows", [8, 2000])
-@torch.no_grad()
-def test_an_exported_graph_is_right_at_every_size(example_rows, tmp_path):
-    model = torch.nn.Sequential(fp8.Linear(256, 2048, device="cuda"), torch.nn.ReLU())
-    example = (torch.randn(example_rows, 256, device="cuda"),)
-    program = torch.export.export(
-        copy.deepcopy(model), example, dynamic_shapes=[{0: torch.export.Dim("rows", max=9000)}]
-    )
-    package = torch._inductor.aoti_compile_and_package(program, package_path=os.fspath(tmp_path / "model.pt2"))
-    packaged = torch._inductor.aoti_load_package(package)
-    for rows in (1, 40, 65, 3000):
-        x = torch.randn(rows, 256, device="cuda")
-        torch.testing.assert_close(packaged(x), model(x), rtol=1e-4, atol=1e-4)

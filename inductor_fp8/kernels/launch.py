@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -41,3 +41,25 @@ class Launch:
         addresses = [x.data_ptr() if isinstance(x, Tensor) else x for x in tensors]
         where = (*self._grid, self._current_stream(self._index), compiled.function, compiled.packed_metadata)
         compiled.run(*where, None, None, None, *addresses, *self._arguments)  # no launch metadata or hooks
+
+
+class Estimates(NamedTuple):
+    """What is known of a size that may be symbolic."""
+
+    typical: Callable[[Any], int] = int
+    most: Callable[[Any], int] = int
+
+
+class Call(NamedTuple):
+    """A launch whose sizes may be symbolic. `arguments` are all but the leading tensors."""
+
+    kernel: Any
+    programs: int
+    arguments: Sequence[Any]
+    warps: int
+    overlaps: bool = False
+
+    def on(self, device: torch.device) -> Launch:
+        return Launch(
+            self.kernel, self.programs, self.arguments, device, num_warps=self.warps, launch_pdl=self.overlaps
+        )

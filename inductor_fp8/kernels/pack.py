@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..device import Gpu
 from ..layout import ceil_div, common_unit, matrix_shape, power_of_two, row_layout
-from ..packed_format import AMAX_OFFSET, Buckets, Hfp8, extra_skip, least_amax
+from ..packed_format import AMAX_OFFSET, Buckets, Hfp8, extra_skip, raises_tiny_amax
 from . import packed_plan
 from .indexing import index_dtype, offset_of
 from .intrinsics import cast_to_fp8
-from .launch import Launch, allocator
+from .launch import Call, Estimates, allocator
 from .peers import make_mailboxes, post, wait_for
 
 _AMAX_OFFSET = tl.constexpr(AMAX_OFFSET)
@@ -95,7 +95,7 @@ def _pack_piece(
     tl.store(trailer + 1, words, exists & (piece == 0))
 
 
-@triton.jit(do_not_specialize=["count", "padding", "extra_skip", "size_units"])
+@triton.jit(do_not_specialize=["count", "padding", "extra_skip", "raises_tiny_amax", "size_units"])
 def _pack(
     x: tl.tensor,
     packed: tl.tensor,
@@ -108,7 +108,7 @@ def _pack(
     size_units: tl.tensor,
     padding: tl.tensor,
     extra_skip: tl.tensor,
-    least: tl.tensor,
+    raises_tiny_amax: tl.tensor,
     FORMAT: tl.tuple,
     INDEX: tl.constexpr,
     IS_PADDED: tl.constexpr,
@@ -122,7 +122,7 @@ def _pack(
 ) -> None:
     """A bucket wider than COLS is shared by several programs. PHASE "all" has them exchange their maxima as they go.
     For more than PEERS pieces there are two launches: "amax", with PEERS programs for each bucket, and "encode"."""
-    size = size_units.to(INDEX) * SIZE_UNIT
+    size = tl.cast(size_units, INDEX) * SIZE_UNIT
     pieces = PEERS if PEERS == 1 or PHASE == "amax" else tl.cdiv(size, COLS).to(tl.int32)
     tile, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
     buckets = tile.to(INDEX) * BUCKETS + tl.arange(0, BUCKETS)
@@ -148,7 +148,7 @@ def _pack(
             partials,
             piece,
             size,
-            least,
+            tl.cast(raises_tiny_amax, tl.float32) * _AMAX_OFFSET,
             FORMAT,
             COLS,
             PEERS,
@@ -156,40 +156,40 @@ def _pack(
         )
 
 
-def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callable[..., Tensor]:
-    device, shape, rows = x.device, (*x.shape[:-1], buckets.row_bytes), matrix_shape(x.shape)[0]
-    count, tile = rows * buckets.per_row, packed_plan.plan_pack(buckets.size)
-    pieces = ceil_div(buckets.size, tile.cols)
+def plan_calls(
+    x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu, estimates: Estimates
+) -> tuple[list[Call], int | None]:
+    """The launches, and how many words of `partials` they need."""
+    rows, size, has_fixed_size = matrix_shape(x.shape)[0], estimates.typical(buckets.size), type(buckets.size) is int
+    size = size if has_fixed_size else max(size, packed_plan.ON_CHIP + 1)  # two launches are right for any
+    count, tile = rows * buckets.per_row, packed_plan.plan_pack(size)
+    pieces = ceil_div(size, tile.cols)
     peers = min(power_of_two(pieces), packed_plan.MOST_PIECES)
     row_sizes, row_strides = row_layout(x)
-    size_unit, row_unit = common_unit(buckets.size), common_unit(*row_strides)
+    size_unit, row_unit = common_unit(buckets.size) if has_fixed_size else 4, common_unit(*row_strides)
     twin = tl.float8e4nv if format.twin == torch.float8_e4m3fn else tl.float8e5
     arguments = (
         *(row_sizes, tuple(stride // row_unit for stride in row_strides), x.stride(-1)),
         *(count, buckets.per_row, buckets.size // size_unit, buckets.padding),
-        *(extra_skip(buckets, rows), least_amax(buckets, rows)),
+        *(extra_skip(buckets, rows), raises_tiny_amax(buckets, rows)),
         tuple(map(tl.constexpr, (format.largest, format.factor, twin))),
-        *(
-            index_dtype(rows * buckets.row_bytes),
-            buckets.is_padded,
-            buckets.padding % size_unit != 0,
-            size_unit,
-            row_unit,
-            *tile[:2],
-            peers,
-        ),
+        *(index_dtype(estimates.most(rows * buckets.row_bytes)), buckets.is_padded),
+        *(common_unit(size_unit, buckets.padding) != size_unit, size_unit, row_unit, *tile[:2], peers),
     )
     programs = tile.programs(count, buckets.size)
-    is_one_pass = pieces <= min(peers, 2 * gpu.multiprocessors)
+    is_one_pass = has_fixed_size and pieces <= min(peers, 2 * gpu.multiprocessors)
     phases = {"all": programs} if is_one_pass else {"amax": count * peers, "encode": programs}
-    launches = [
-        Launch(_pack, size, (*arguments, phase), device, num_warps=tile.warps) for phase, size in phases.items()
-    ]
-    new_packed = allocator(shape, torch.uint8, device)
+    calls = [Call(_pack, programs, (*arguments, phase), tile.warps) for phase, programs in phases.items()]
+    return calls, count * peers if peers > 1 else None
+
+
+def prepare_pack(x: Tensor, format: Hfp8, buckets: Buckets, gpu: Gpu) -> Callable[..., Tensor]:
+    device, (calls, words) = x.device, plan_calls(x, format, buckets, gpu, Estimates())
+    launches = [call.on(device) for call in calls]
+    new_packed = allocator((*x.shape[:-1], buckets.row_bytes), torch.uint8, device)
 
     def pack(x: Tensor, *_: object) -> Tensor:
-        packed = new_packed()
-        partials = make_mailboxes(count * peers, torch.int32, device) if peers > 1 else None
+        packed, partials = new_packed(), words and make_mailboxes(words, torch.int32, device)
         for launch in launches:
             launch(x, packed, partials)
         return packed

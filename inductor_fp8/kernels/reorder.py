@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..device import Gpu
 from ..formats import FLOAT_DTYPES, INTEGER_DTYPES
-from ..layout import ceil_div, fold
+from ..layout import ceil_div, common_unit, fold
 from ..reordering import Offsets, Reordering
 from .indexing import index_dtype, offset_of
 from .intrinsics import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
-from .launch import Launch, allocator
+from .launch import Call, Estimates, allocator
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _WAY_BITS, _WAYS = tl.constexpr(5), tl.constexpr(32)  # a warp's lanes
@@ -144,6 +144,9 @@ def _reorder(
     RUN: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    tables, requests, table_stride = tl.cast(tables, INDEX), tl.cast(requests, INDEX), tl.cast(table_stride, INDEX)
+    rows, source_rows, steps = tl.cast(rows, INDEX), tl.cast(source_rows, INDEX), tl.cast(steps, tl.int32)
+    row_words = tl.cast(row_words, INDEX)
     batch_layout, source_layout, target_layout = (
         (batch_size, batch_stride),
         (source_size, source_stride),
@@ -152,7 +155,7 @@ def _reorder(
     NUMBERS: tl.constexpr = _WAYS - 1
     number = tl.program_id(0).to(INDEX) * NUMBERS
     # Segment `tables * requests` is the rest of the output, which gets zeros.
-    last = tables.to(INDEX) * requests
+    last = tables * requests
     layout = (batch_layout, target_layout, requests, table_stride, rows, row_words)
 
     if OVERLAPS:
@@ -171,7 +174,7 @@ def _reorder(
         base = tl.max(tl.where(is_reached, later, base), 0)
 
     # Each lane looks up one of the segments from there on, which are all that this program's numbers can belong to.
-    segment, words = base + tl.arange(0, _WAYS), rows.to(INDEX) * row_words
+    segment, words = base + tl.arange(0, _WAYS), rows * row_words
     start = tl.where(segment > last, words, tl.where(segment == 0, 0, _start_of(batch, target, layout, segment)))
     end = tl.where(segment >= last, words, _start_of(batch, target, layout, segment + 1))
     table, request = segment // requests, segment % requests
@@ -215,11 +218,11 @@ def _reorder(
     _copy((values, value_sizes, value_strides), out, found, edges // VECTOR * VECTOR, mask, IS_BROADCAST, VECTOR)
 
 
-def _widest_word(values: Tensor) -> int:
+def _widest_word(values: Tensor, address: int) -> int:
     """In bytes. Rows start anywhere, so a word may not span two."""
     if values.dim() == 1 or values.stride(1) != 1:
         return values.itemsize
-    return math.gcd(8, values.data_ptr(), values.shape[1] * values.itemsize, values.stride(0) * values.itemsize)
+    return math.gcd(8, address, common_unit(values.shape[1], values.stride(0)) * values.itemsize)
 
 
 def plan_runs(word_bytes: int, mean_segment_bytes: int) -> tuple[int, int]:
@@ -227,36 +230,35 @@ def plan_runs(word_bytes: int, mean_segment_bytes: int) -> tuple[int, int]:
     return (1024 if word_bytes >= 4 and mean_segment_bytes < 1024 else 512) // word_bytes, 2048 // word_bytes
 
 
+def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, address: int, estimates: Estimates) -> Call:
+    word, source_rows = _widest_word(values, address), values.shape[0]
+    merged = word // values.itemsize
+    row_words = math.prod(values.shape[1:]) // merged
+    sizes, strides = fold((source_rows, row_words), (values.stride(0) // merged, values.stride(-1)))
+    segments, words = plan.tables * plan.requests, plan.rows * row_words
+    run, cols = plan_runs(word, estimates.typical(words) * word // max(1, estimates.typical(segments)))
+    indices = (
+        words,
+        segments * _WAYS.value,
+        source_rows * row_words,
+        (plan.tables + 2) * (plan.table_stride + plan.requests),
+    )
+    steps = ceil_div(min(35, estimates.most(segments).bit_length()), _WAY_BITS.value)
+    arguments = (
+        *(size for table in offsets for size in ((1, 1) if table is None else (table.shape[0], table.stride(0)))),
+        *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, source_rows, plan.rows, steps),
+        *(plan.is_broadcast, _WORDS[word], index_dtype(2 * max(map(estimates.most, indices)))),
+        *(gpu.can_overlap_launches, run, cols),
+    )
+    programs = ceil_div(words // run + segments + 1, _WAYS.value - 1)
+    # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
+    return Call(_reorder, programs, arguments, 1, gpu.can_overlap_launches)
+
+
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu) -> Callable[..., Tensor]:
     """The function takes `values` and `offsets`, and then a `parts.locate_parts` table if they lie in pieces."""
     device, dtype, shape = offsets.batch.device, values.dtype, (plan.rows, *values.shape[1:])
-    word = _widest_word(values)
-    row_words, merged = math.prod(shape[1:]) * values.itemsize // word, word // values.itemsize
-    sizes, strides = fold((len(values), row_words), (values.stride(0) // merged, values.stride(-1)))
-    segments, words = plan.tables * plan.requests, plan.rows * row_words
-    run, cols = plan_runs(word, words * word // segments)
-    largest = max(
-        words,
-        segments * _WAYS.value,
-        len(values) * row_words,
-        (plan.tables + 2) * max(plan.table_stride, plan.requests),
-    )
-    arguments = (
-        *(size for table in offsets for size in ((1, 1) if table is None else (len(table), table.stride(0)))),
-        *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, len(values), plan.rows),
-        *(ceil_div(segments.bit_length(), _WAY_BITS.value), plan.is_broadcast, _WORDS[word], index_dtype(2 * largest)),
-        *(gpu.can_overlap_launches, run, cols),
-    )
-    # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
-    launch = Launch(
-        _reorder,
-        ceil_div(words // run + segments + 1, _WAYS.value - 1),
-        arguments,
-        device,
-        num_warps=1,
-        launch_pdl=gpu.can_overlap_launches,
-    )
-
+    launch = plan_call(values, offsets, plan, gpu, values.data_ptr(), Estimates()).on(device)
     bits, is_exotic = INTEGER_DTYPES[values.itemsize], dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES.values())
     new_out = allocator(shape, dtype, device)
 

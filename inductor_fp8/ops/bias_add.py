@@ -41,10 +41,14 @@ def _bias_gradient(grad: Tensor, dim: int) -> Tensor:
     return grad.movedim(dim, 0)[..., None].sum(list(range(1, grad.dim() + 1)), dtype=torch.float32)
 
 
+def _composite(x: Tensor, bias: Tensor, dim: int) -> Tensor:
+    return (x.float() + _along(bias.float(), x, dim)).to(x.dtype)
+
+
 operator = define(
     "bias_add(Tensor x, Tensor bias, int dim=-1) -> Tensor",
     check=_check,
     prepare=_prepare,
     fake=lambda x, bias, dim: torch.empty_like(x),
 )
-differentiate(operator, x=lambda grad: grad, bias=_bias_gradient)
+differentiate(operator, _composite, x=lambda grad: grad, bias=_bias_gradient)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .library import define, register_autograd
 
@@ -25,11 +26,18 @@ _no_gradient = define(
 )
 
 
-def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
+def _is_differentiated(x: Tensor) -> bool:
+    return x.requires_grad or forward_ad.unpack_dual(x).tangent is not None
+
+
+def differentiate(
+    operator: Any, composite: Callable[..., Tensor] | None = None, /, **formulas: Callable[..., Tensor]
+) -> None:
     """Give each argument named in `formulas` its gradient, and make asking for any other an error.
 
     A formula takes the output's gradient, followed by whichever of the operator's arguments it names, its `result`,
-    or the `gradient_dtype` that is wanted. Only those are kept for backward.
+    or the `gradient_dtype` that is wanted. Only those are kept for backward. `composite` is the operator in terms that
+    torch can differentiate in any mode.
     """
     names = [argument.name for argument in operator._schema.arguments]
     needs = {name: list(inspect.signature(formula).parameters)[1:] for name, formula in formulas.items()}
@@ -55,4 +63,12 @@ def differentiate(operator: Any, **formulas: Callable[..., Tensor]) -> None:
         }
         return tuple(grads.get(name) for name in names[: len(ctx.needs_input_grad)])
 
-    register_autograd(operator, save, backward)
+    def transformed(*arguments: Any) -> Tensor:
+        for name, x in zip(names, arguments, strict=True):
+            if name not in formulas and isinstance(x, Tensor) and _is_differentiated(x):
+                _raise_no_gradient(x, [], x.dtype, f"`{name}` of {operator.name()}")
+        if composite is None:
+            raise RuntimeError(f"{operator.name()} supports neither forward mode nor torch.func. Use fp8.linear.")
+        return composite(*arguments)
+
+    register_autograd(operator, save, backward, transformed)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 NAMESPACE = "inductor_fp8"
 _library = torch.library.Library(NAMESPACE, "DEF")
@@ -114,33 +115,46 @@ def define_composite(schema: str, function: Function) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def register_autograd(operator: Any, save: Function, backward: Function) -> None:
-    """`torch.library.register_autograd`, without its second trip through the dispatcher when nothing else is due."""
+def register_autograd(operator: Any, save: Function, backward: Function, transformed: Function) -> None:
+    """`torch.library.register_autograd`, without its second trip through the dispatcher when nothing else is due.
+
+    That knows neither forward mode, where it would drop a tangent, nor `torch.func`. Those get `transformed`.
+    """
     torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)
     for device in ("CPU", "CUDA"):
-        _add_shortcut(operator, device)
+        _add_shortcut(operator, device, with_all_arguments(operator, transformed))
 
 
-def register_autocast(operator: Any, change_arguments: Function) -> None:
+def register_autocast(operator: Any, change_arguments: Function, device: str = "cuda") -> None:
     """`torch.library.register_autocast` can only cast the inputs, which takes a pass over them."""
 
     def under_autocast(*args: Any) -> Any:
-        with torch.autocast("cuda", enabled=False):
+        with torch.autocast(device, enabled=False):
             return operator(*change_arguments(*args))
 
     _keep_dynamo_out(under_autocast)
-    _library.impl(operator, with_all_arguments(operator, under_autocast), "AutocastCUDA")
+    _library.impl(operator, with_all_arguments(operator, under_autocast), f"Autocast{device.upper()}")
 
 
-def _add_shortcut(operator: Any, device: str) -> None:
+def _is_transformed(args: Any) -> bool:
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        return True
+    return (
+        torch._C._are_functorch_transforms_active() and torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+    )
+
+
+def _add_shortcut(operator: Any, device: str, transformed: Function) -> None:
     key = f"Autograd{device}"
     run, general = _eager[operator], torch.library.get_kernel(operator, key)
     plain = torch.DispatchKeySet(getattr(torch.DispatchKey, device)).add(getattr(torch.DispatchKey, key)).raw_repr()
 
     def shortcut(keys: Any, *args: Any) -> Any:
-        if keys.raw_repr() == plain and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        is_plain = keys.raw_repr() == plain and forward_ad._current_level < 0
+        if is_plain and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return run(*args)
-        return general.call_boxed(keys, *args)
+        return transformed(*args) if _is_transformed(args) else general.call_boxed(keys, *args)
 
     _keep_dynamo_out(shortcut)
     _library.impl(operator, shortcut, key, with_keyset=True)

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..device import gpu_of
+from ..formats import FLOAT_DTYPES
 from ..layout import COMPUTED_KINDS, PER_ROW, PER_TENSOR, Block
 from . import dequantize, quantize, scaled_mm
 from .checks import check_floats, check_product, check_recipe, check_scale
 from .gradients import differentiate
-from .library import Function, define, prepared_on_first_call
+from .library import Function, define, prepared_on_first_call, register_autocast
 
 
 def reference(
@@ -83,6 +85,19 @@ def _input_gradient(grad: Tensor, weight: Tensor, weight_scale: Tensor, weight_b
     return grad @ dequantize.operator(weight, weight_scale, weight_block, grad.dtype)
 
 
+def _straight_through(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, block: Block, *rest: Any
+) -> Tensor:
+    """The operator's value, with the derivatives of a float layer."""
+    value = operator(x.detach(), weight, scale, None if bias is None else bias.detach(), block, *rest)
+    change = (x - x.detach()) @ dequantize.operator(weight, scale, block, x.dtype).T
+    return value + (change if bias is None else change + (bias - bias.detach()).to(x.dtype))
+
+
+def _in_autocast_dtype(device: str, x: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return x.to(torch.get_autocast_dtype(device)) if x.dtype in FLOAT_DTYPES else x, *rest
+
+
 operator = define(
     "linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias=None, int[] weight_block=[1, -1],"
     " int[] input_block=[1, -1], Tensor? input_scale=None, float? amax_cap=None, bool weight_only=False) -> Tensor",
@@ -90,4 +105,6 @@ operator = define(
     prepare=_prepare,
     fake=lambda x, weight, *args: x.new_empty((*x.shape[:-1], weight.shape[0])),
 )
-differentiate(operator, x=_input_gradient, bias=scaled_mm.bias_gradient)
+differentiate(operator, _straight_through, x=_input_gradient, bias=scaled_mm.bias_gradient)
+for _device in ("cpu", "cuda"):
+    register_autocast(operator, functools.partial(_in_autocast_dtype, _device), _device)

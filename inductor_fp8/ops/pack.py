@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..device import gpu_of
-from ..layout import as_matrix
-from ..packed_format import AMAX_OFFSET, Hfp8, buckets_for_packing, extra_skip, hfp8, least_amax
+from ..layout import as_matrix, is_empty
+from ..packed_format import AMAX_OFFSET, Hfp8, buckets_for_packing, extra_skip, hfp8, raises_tiny_amax
 from .checks import check_floats, check_row_dim
 from .gradients import differentiate
 from .library import Function, define
@@ -15,21 +15,23 @@ from .library import Function, define
 def encode(values: Tensor, format: Hfp8) -> Tensor:
     """To nearest even, saturating. A NaN gets the largest code: its bucket's multiplier is what records it."""
     limit = format.largest * format.factor
-    return (values * format.factor).nan_to_num_(limit).clamp_(-limit, limit).to(format.twin).view(torch.uint8)
+    return (values * format.factor).nan_to_num(limit).clamp(-limit, limit).to(format.twin).view(torch.uint8)
 
 
 def reference(x: Tensor, forward: bool, row_dim: int | None) -> Tensor:
     matrix, format, buckets = as_matrix(x), hfp8(forward), buckets_for_packing(x.shape[-1], row_dim)
-    rows, shape = len(matrix), (*x.shape[:-1], buckets.row_bytes)
-    if x.numel() == 0:
+    rows, shape = matrix.shape[0], (*x.shape[:-1], buckets.row_bytes)
+    if is_empty(x):
         return x.new_zeros(shape, dtype=torch.uint8)
     values = F.pad(matrix, (0, buckets.padding)).reshape(rows, buckets.per_row, buckets.size)
-    amax = values.abs().amax(-1, keepdim=True).float().clamp(min=least_amax(buckets, rows))
+    amax = values.abs().amax(-1, keepdim=True).float()
+    amax = amax.maximum(amax.new_full((), raises_tiny_amax(buckets, rows)) * AMAX_OFFSET)
     multiplier = torch.full_like(amax, format.largest) / (AMAX_OFFSET + amax)
     codes = encode(values * multiplier, format)
-    codes[:, -1, buckets.size - buckets.padding :] = 0  # even under a NaN multiplier
-    words = torch.arange(1 - buckets.per_row, 1, dtype=torch.int32, device=x.device) - extra_skip(buckets, rows)
-    words[-1] = buckets.padding if buckets.is_padded else 0
+    columns = torch.arange(buckets.per_row * buckets.size, device=x.device).view(buckets.per_row, buckets.size)
+    codes = codes.masked_fill(columns >= buckets.values, 0)  # even under a NaN multiplier
+    later = torch.arange(1 - buckets.per_row, 1, dtype=torch.int32, device=x.device)
+    words = (later - extra_skip(buckets, rows)).masked_fill(later == 0, buckets.padding if buckets.is_padded else 0)
     trailer = torch.stack([multiplier[..., 0].view(torch.int32), words.expand(rows, -1)], -1)
     return torch.cat([codes, trailer.view(torch.uint8)], -1).reshape(shape)
 

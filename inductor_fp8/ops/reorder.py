@@ -15,6 +15,8 @@ from .gradients import differentiate
 from .library import Function, define, define_composite
 
 Parsed = tuple[Tensor, Offsets, Reordering]
+PARSERS: dict[Any, tuple[Callable[..., Parsed], Callable[..., tuple[Any, Offsets]]]] = {}
+"""For each operator, what `_define` was given."""
 
 
 def reference(values: Tensor, offsets: Offsets, plan: Reordering) -> Tensor:
@@ -23,7 +25,7 @@ def reference(values: Tensor, offsets: Offsets, plan: Reordering) -> Tensor:
         return values.new_zeros((plan.rows, *values.shape[1:]))
 
     def position(table: Tensor | None, slot: Tensor) -> Tensor:
-        return slot if table is None else table[slot.clamp(0, len(table) - 1)].long()
+        return slot if table is None else table[slot.clamp(0, table.shape[0] - 1)].long()
 
     table, request = (torch.arange(size, device=values.device) for size in (plan.tables, plan.requests))
     first_ad, ads = offsets.batch[:-1].long(), offsets.batch.long().diff()
@@ -37,7 +39,7 @@ def reference(values: Tensor, offsets: Offsets, plan: Reordering) -> Tensor:
         [(table[:, None] * plan.table_stride + first_ad).flatten(), table[-1:] * plan.table_stride + plan.table_stride]
     )
     bounds = position(offsets.target, target_slots).clamp(0, plan.rows).cummax(0).values
-    bounds[0] = 0
+    bounds = torch.nn.functional.pad(bounds[1:], (1, 0))
 
     # The rows after the last segment form one more, with nothing to copy.
     spans = bounds.diff(append=bounds.new_full((1,), plan.rows))
@@ -45,11 +47,11 @@ def reference(values: Tensor, offsets: Offsets, plan: Reordering) -> Tensor:
     within = torch.arange(plan.rows, device=values.device) - bounds[segment]
     length = torch.nn.functional.pad(length, (0, 1))[segment]
     if plan.is_broadcast:
-        within %= length.clamp(min=1)
+        within = within % length.clamp(min=1)
     row = torch.nn.functional.pad(source, (0, 1))[segment] + within
-    missing = (within >= length) | (row < 0) | (row >= len(values))
-    moved = values.view(INTEGER_DTYPES[values.itemsize]).index_select(0, row.clamp_(0, len(values) - 1))
-    return moved.masked_fill_(missing.view(-1, *[1] * (values.dim() - 1)), 0).view(values.dtype)
+    missing = (within >= length) | (row < 0) | (row >= values.shape[0])
+    moved = values.view(INTEGER_DTYPES[values.itemsize]).index_select(0, row.clamp(0, values.shape[0] - 1))
+    return moved.masked_fill(missing.view(-1, *[1] * (values.dim() - 1)), 0).view(values.dtype)
 
 
 def _check_tensor(name: str, x: Tensor, dims: int, device: torch.device) -> None:
@@ -152,6 +154,7 @@ def _define(schema: str, parse: Callable[..., Parsed], pick: Callable[..., tuple
 
     operator = define(schema, check=lambda *args: None, prepare=prepare, fake=functools.partial(_fake, parse))
     differentiate(operator)
+    PARSERS[operator] = parse, pick
     return operator
 
 
@@ -199,7 +202,7 @@ def _prepare_parts(*args: Any) -> Function:
     )
 
 
-_indices_in_parts = define(
+indices_in_parts = define(
     "_reorder_parts(Tensor source, Tensor[] parts, Tensor target, Tensor batch_offsets, SymInt ads, bool is_broadcast,"
     " SymInt rows, SymInt max_batch_size) -> Tensor",
     check=lambda *args: None,
@@ -229,7 +232,7 @@ def _cat_and_reorder(
         raise ValueError(f"`total_num_indices` is {rows}, but without broadcast it must be {count}.")
     rest = target, batch_offsets, ads, is_broadcast, rows, max_batch_size
     if gpu_of(parts[0].device) is not None and not any(x.requires_grad for x in parts):
-        return _indices_in_parts(source, parts, *rest)
+        return indices_in_parts(source, parts, *rest)
     result = indices(source, torch.cat(parts), *rest)
     return result.pin_memory() if pinned_memory and result.is_cpu else result
 

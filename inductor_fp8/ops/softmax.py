@@ -104,6 +104,9 @@ def _define(name: str, is_log: bool) -> Any:
         dtype = gradient_dtype if result.dtype == torch.float32 and gradient_dtype in FLOAT_DTYPES else result.dtype
         return gradient(grad, result, dim, is_log, dtype)
 
+    def composite(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+        return (torch.log_softmax if is_log else torch.softmax)(x, dim, dtype)
+
     def in_fp32(x: Tensor, dim: int, dtype: torch.dtype | None) -> tuple[Any, ...]:
         return x, dim, dtype or (torch.float32 if x.dtype in FLOAT_DTYPES else None)
 
@@ -113,7 +116,7 @@ def _define(name: str, is_log: bool) -> Any:
         prepare=functools.partial(_prepare, is_log=is_log),
         fake=lambda x, dim, dtype: torch.empty_like(x, dtype=dtype),
     )
-    differentiate(operator, x=x_gradient)
+    differentiate(operator, composite, x=x_gradient)
     register_autocast(operator, in_fp32)
     return operator
 

@@ -1,5 +1,7 @@
 """`unpack_rowwise` and `unpack_padded`: FBGEMM's packed FP8 formats, back to floats."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -34,19 +36,29 @@ def _pads(split: Tensor, size: int) -> Tensor:
     return _word(split, size + 4).clamp(0, size).long()
 
 
+def stored_width(packed: Tensor, row_dim: int) -> int:
+    """As the first row's pad words give it. This waits for the device."""
+    if matrix_shape(packed.shape)[0] == 0:
+        return 0
+    buckets, first_row = buckets_for_unpacking(packed.shape[-1], row_dim), packed[(0,) * (packed.dim() - 1)]
+    width: Any = (row_dim - _pads(_split(first_row, buckets), row_dim)).sum().item()
+    torch._check(width >= 0)
+    return width
+
+
 def _close_gaps(values: Tensor, pads: Tensor, buckets: Buckets) -> Tensor:
     """Each bucket's values straight after the previous one's, cropped or filled with zeros to the row's width."""
     # Where the last bucket accounts for all of the padding, as in anything packed whole, no other pad word is read.
     pads = torch.cat([pads[:, :-1] * (pads[:, -1:] != buckets.padding), pads[:, -1:]], 1)
-    if values.is_cpu and not pads[:, :-1].any() and (pads[:, -1] == buckets.padding).all():
+    if type(values) is Tensor and values.is_cpu and not pads[:, :-1].any() and (pads[:, -1] == buckets.padding).all():
         return values.flatten(1)[:, : buckets.values]
     lengths, within = buckets.size - pads[..., None], torch.arange(buckets.size, device=values.device)
     columns = (
-        (lengths.cumsum(1) - lengths + within)
-        .clamp_(max=buckets.values)
-        .masked_fill_(within >= lengths, buckets.values)
+        (lengths.cumsum(1) - lengths + within).clamp(max=buckets.values).masked_fill(within >= lengths, buckets.values)
     )
-    return values.new_zeros(len(values), buckets.values + 1).scatter_(1, columns.flatten(1), values.flatten(1))[:, :-1]
+    return values.new_zeros(values.shape[0], buckets.values + 1).scatter(1, columns.flatten(1), values.flatten(1))[
+        :, :-1
+    ]
 
 
 def reference(packed: Tensor, format: Hfp8, buckets: Buckets, out_dtype: torch.dtype) -> Tensor:
@@ -99,16 +111,9 @@ def _prepare(packed: Tensor, forward: bool, buckets: Buckets, out_dtype: torch.d
 def _prepare_padded(
     packed: Tensor, forward: bool, row_dim: int, output_last_dim: int | None, out_dtype: torch.dtype
 ) -> Function:
-    buckets = buckets_for_unpacking(packed.shape[-1], row_dim, output_last_dim or 0)
-    if output_last_dim is not None or matrix_shape(packed.shape)[0] == 0:
-        return _prepare(packed, forward, buckets, out_dtype)
-
-    def measure_and_unpack(packed: Tensor, *_: object) -> Tensor:
-        first_row = packed[(0,) * (packed.dim() - 1)]
-        width = buckets.per_row * row_dim - int(_pads(_split(first_row, buckets), row_dim).sum())
-        return padded(packed, forward, row_dim, width, out_dtype)
-
-    return measure_and_unpack
+    if output_last_dim is None:
+        return lambda packed, *_: padded(packed, forward, row_dim, stored_width(packed, row_dim), out_dtype)
+    return _prepare(packed, forward, buckets_for_unpacking(packed.shape[-1], row_dim, output_last_dim), out_dtype)
 
 
 def _fake_padded(
