@@ -179,7 +179,16 @@ def _register(operator: Any, check: Function, rule: Function) -> None:
     torch.library.register_torch_dispatch(operator, DTensor, lambda cls, func, types, args, kwargs: complete(*args))
 
 
+def _cache_graphs_by_rank() -> None:
+    """A traced rule holds the offset of this rank's shard. Where torch has this hash, it tells ranks apart only by
+    their device, so that those on the CPU or on one GPU would load each other's graphs."""
+    tensor_class: Any = DTensor
+    if stable_hash := getattr(tensor_class, "_stable_hash_for_caching", None):
+        tensor_class._stable_hash_for_caching = lambda x: f"{stable_hash(x)} {x.device_mesh.get_coordinate()}"
+
+
 def install() -> None:
+    _cache_graphs_by_rank()
     _register(quantize.operator, quantize._check, _quantize)
     _register(dequantize.operator, dequantize._check, _dequantize)
     _register(scaled_mm.operator, scaled_mm._check, _scaled_mm)

@@ -14,7 +14,7 @@ from ..formats import FP8_DTYPES
 from ..functional import dequantize, linear, quantize
 from ..layout import PER_ROW, WHOLE, Block
 from ..ops.checks import check_block, check_dtype, check_floats
-from .weight_view import WeightView
+from .weight_view import WeightView, is_sharded
 
 _CHUNK = 1 << 18  # elements
 
@@ -169,7 +169,7 @@ class Linear(nn.Linear):
         self._replace_weight(param.T if self.is_transposed else param)
 
     def _replace_weight(self, weight: Tensor) -> None:
-        if hasattr(weight, "device_mesh") or hasattr(self.fp8_weight, "device_mesh"):
+        if is_sharded(weight) or is_sharded(self.fp8_weight):
             raise TypeError(
                 "An FP8 layer cannot quantize a new weight that is sharded, or once it is sharded itself. Set the "
                 "weight first, then shard the layer with ColwiseParallel or RowwiseParallel."

@@ -18,8 +18,12 @@ _NEED_MEMORY = (
     Tensor.__array__,
     Tensor.__reduce_ex__,
     Tensor.__deepcopy__,
-    Tensor.__repr__,
 )
+
+
+def is_sharded(x: object) -> bool:
+    """Whether `x` is a DTensor, without importing that class."""
+    return hasattr(x, "device_mesh")
 
 
 class WeightView(Tensor):
@@ -36,11 +40,15 @@ class WeightView(Tensor):
         view._values = values
         return view
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._values())
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
             raise RuntimeError(_READ_ONLY)
-        if function in _NEED_MEMORY or function == Tensor.data.__set__:  # type: ignore[attr-defined]
+        follows_dtensor = bool(args) and is_sharded(args[0])  # which would dispatch first, and refuse this class
+        if follows_dtensor or function in _NEED_MEMORY or function == Tensor.data.__set__:  # type: ignore[attr-defined]
             args = tree_map_only(cls, lambda view: view._values(), args)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
