@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/tensor_parallel.py
 """
 
 import argparse
+import copy
 import os
 
 import torch
@@ -31,14 +32,14 @@ def compare(device: str, width: int, is_compiled: bool) -> str:
     torch.manual_seed(0)  # every rank must get the same input
     model = fp8.convert(GatedMlp(width).to(device, torch.bfloat16))
     x = torch.randn(64, width, device=device, dtype=torch.bfloat16)
-    expected = model(x).float()
 
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    parallelize_module(model, mesh, {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()})
-    y = torch.compile(model, fullgraph=True)(x) if is_compiled else model(x)
+    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    sharded = parallelize_module(copy.deepcopy(model), mesh, plan)
 
-    difference = (y.float() - expected).norm() / expected.norm()
-    shard = tuple(model.state_dict()["down.weight"].to_local().shape)
+    expected, y = (torch.compile(each, disable=not is_compiled)(x).float() for each in (model, sharded))
+    difference = (y - expected).norm() / expected.norm()
+    shard = tuple(sharded.state_dict()["down.weight"].to_local().shape)
     return f"{mesh.size()} ranks hold {shard} of `down` each, relative difference from one process {difference:.1e}"
 
 

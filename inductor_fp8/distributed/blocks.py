@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from ..layout import WHOLE, Block, as_matrix, block_amax, block_counts, ceil_div, is_single, scale_shape
-from .shards import Dims, assemble, placements_of, reinterpret, replicated, shard_of, sharded_dims, whole
+from .shards import Dims, assemble, placements_of, replicated, shard_of, sharded_dims, whole
 
 
 def blockwise_dims(x: DTensor, block: Block) -> Dims:
@@ -100,8 +100,9 @@ class ShardedBlocks:
         if any(self._spans):
             # As integers, which have the same order and put NaN on top. A collective's float maximum may drop it.
             partial = [Partial("max") if spans else place for spans, place in zip(self._spans, placements, strict=True)]
-            bits = reinterpret(assemble(local.abs(), self.mesh, partial, shape), torch.int32)
-            local = shard_of(bits, self._local_scale_dims).view(torch.float32)
+            bits = local.abs().view(torch.int32).long()  # a copy: Inductor cannot all-reduce into such a view
+            bits = shard_of(assemble(bits, self.mesh, partial, shape), self._local_scale_dims)
+            local = bits.int().view(torch.float32)
         scale = assemble(local, self.mesh, placements, shape)
         if not self.is_cut:
             return scale

@@ -71,15 +71,20 @@ class _Product:
         terms = math.prod(count for count, dim in zip(self._mesh.shape, weight_dims, strict=True) if dim == 1)
         if self.bias is not None and terms > 1:
             self.bias = self.bias.float() / terms
-        if any(blocks.block[1] == GROUP[1] > blocks.local_block[1] for blocks in (self.x_blocks, self.weight_blocks)):
-            warnings.warn(
-                f"{terms} shards of K = {weight.shape[1]} cut its groups of {GROUP[1]}. The result is right, but no "
-                "FP8 GEMM kernel computes it. Use blocks of (1, -1), or a number of shards that keeps groups whole.",
-                stacklevel=1,
-            )
 
     def result(self, shard: Tensor) -> DTensor:
         return assemble(shard, self._mesh, self._placements, self._shape)
+
+
+def _gemm_scale(blocks: ShardedBlocks, scale: DTensor) -> tuple[Tensor, Block]:
+    local_scale, block = blocks.local_scale(scale)
+    if blocks.block[1] == GROUP[1] != block[1]:
+        warnings.warn(
+            f"The shards of K = {blocks.shape[-1]} cut its groups of {GROUP[1]}. The result is right, but no FP8 GEMM "
+            "kernel computes it. Use blocks of (1, -1), or a number of shards that keeps the groups whole.",
+            stacklevel=1,
+        )
+    return local_scale, block
 
 
 def _scaled_mm(
@@ -93,8 +98,8 @@ def _scaled_mm(
     out_dtype: torch.dtype,
 ) -> DTensor:
     product = _Product(a, b, bias, block_a, block_b)
-    local_a, block_a = product.x_blocks.local_scale(scale_a)
-    local_b, block_b = product.weight_blocks.local_scale(scale_b)
+    local_a, block_a = _gemm_scale(product.x_blocks, scale_a)
+    local_b, block_b = _gemm_scale(product.weight_blocks, scale_b)
     return product.result(
         scaled_mm.operator(product.x, product.weight, local_a, local_b, product.bias, block_a, block_b, out_dtype)
     )
@@ -114,8 +119,8 @@ def _linear(
     product = _Product(x, weight, bias, input_block, weight_block)
     if input_scale is None and not weight_only and product.x_blocks.is_shared:
         input_scale, amax_cap = _shared_scale(product.x, product.x_blocks, torch.float8_e4m3fn, amax_cap), None
-    x_scale, input_block = (None, input_block) if input_scale is None else product.x_blocks.local_scale(input_scale)
-    scale, block = product.weight_blocks.local_scale(weight_scale)
+    x_scale, input_block = (None, input_block) if input_scale is None else _gemm_scale(product.x_blocks, input_scale)
+    scale, block = _gemm_scale(product.weight_blocks, weight_scale)
     return product.result(
         linear.operator(
             product.x, product.weight, scale, product.bias, block, input_block, x_scale, amax_cap, weight_only

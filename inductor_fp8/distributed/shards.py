@@ -1,6 +1,7 @@
 """Between DTensors and the plain tensors that one rank holds. Nothing here records gradients."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def shard_of(x: DTensor, dims: Dims) -> Tensor:
         return x.to_local()
     if x.dtype in FP8_DTYPES:  # gloo moves no FP8
         return shard_of(reinterpret(x, torch.uint8), dims).view(x.dtype)
-    return x.detach().redistribute(placements=placements).to_local()
+    return cast(DTensor, x.detach()).redistribute(placements=placements).to_local()
 
 
 def whole(x: DTensor) -> Tensor:

@@ -244,13 +244,16 @@ def inductor_compiles_a_parallel_model(mesh, folder):
 
 
 @check
-def each_rank_loads_its_own_cached_graph(mesh, folder):
+def ranks_exchange_scales_in_their_own_cached_graphs(mesh, folder):
+    def function(x, bias):
+        return fp8.quantize(fp8.bias_add(x, bias))[0]
+
     x, bias = varied(mesh, 4, 24), varied(mesh, 24)
     for _ in range(2):
         torch.compiler.reset()
         dist.barrier()
-        y = torch.compile(fp8.bias_add, fullgraph=True)(place(x, mesh, 1), place(bias, mesh, None))
-        assert_same(y, x + bias)
+        q = torch.compile(function, fullgraph=True)(place(x, mesh, 1), place(bias, mesh, None))
+        assert_same(q, function(x, bias))
 
 
 @check
