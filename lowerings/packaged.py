@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from inductor_fp8.device import gpu_of
+from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.export import REFERENCES
 from inductor_fp8.layout import is_empty
 from inductor_fp8.ops import pack, reorder, unpack
@@ -91,6 +91,12 @@ def _examples() -> tuple[Any, ...]:
     return with_all_arguments(node.target, lambda *x: x)(*tree_map_only(Tensor, lambda x: x.new_empty(x.shape), values))
 
 
+def _gpu(x: Tensor) -> Gpu:
+    gpu = gpu_of(x.device)
+    assert gpu is not None
+    return gpu
+
+
 def _lower_pack(x: Any, *_: Any) -> Any:
     from inductor_fp8.kernels.launch import Estimates  # imports Triton
     from inductor_fp8.kernels.pack import plan_calls
@@ -98,7 +104,7 @@ def _lower_pack(x: Any, *_: Any) -> Any:
 
     example, forward, *row_dim = _examples()
     buckets, x = buckets_for_packing(example.shape[-1], *row_dim or [None]), _contiguous(x)
-    calls, words = plan_calls(example, hfp8(forward), buckets, gpu_of(example.device), Estimates(_typical, _most))  # type: ignore[arg-type]
+    calls, words = plan_calls(example, hfp8(forward), buckets, _gpu(example), Estimates(_typical, _most))
     partials = None
     if len(calls) == 2:
         partials = _emit(calls[0], (x, _RESULT, _RESULT), [words], torch.int32)
@@ -116,8 +122,8 @@ def _lower_reorder(*arguments: Any) -> Any:
     values, tables = tree_map_only(ir.TensorBox, _contiguous, pick(*arguments))
     aligned = _expression(0) == values.get_layout().offset
     call = plan_call(
-        example, offsets, plan, gpu_of(example.device), 0 if aligned else example.itemsize, Estimates(_typical, _most)
-    )  # type: ignore[arg-type]
+        example, offsets, plan, _gpu(example), 0 if aligned else example.itemsize, Estimates(_typical, _most)
+    )
     return _emit(call, (values, None, *tables, _RESULT), (plan.rows, *example.shape[1:]), example.dtype)
 
 

@@ -39,6 +39,14 @@ def test_the_decoding_example(tiny_chat_model, capsys):
     assert [(name, len(text.split())) for name, text in answers] == [("bf16", 8), ("fp8", 8)]
 
 
+def test_the_finetuning_example(tiny_chat_model, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text").write_text("w1 w2 w3 w4 " * 32)
+    monkeypatch.setattr(sys, "argv", ["finetune", str(text), "--model", str(tmp_path), "--tokens", "16"])
+    runpy.run_path(str(ROOT / "examples" / "finetune.py"), run_name="__main__")
+    floats, ours = ([*map(float, line.split()[-4:])] for line in capsys.readouterr().out.splitlines())
+    assert ours[-1] < 0.8 * ours[0] and ours == pytest.approx(floats, rel=0.05)
+
+
 def test_the_generation_example(tiny_chat_model, capsys):
     runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
     printed = capsys.readouterr().out

@@ -17,7 +17,7 @@ FEW_ROWS = 64
 
 MOST_TUNED_SIZE = 2**31 - 512  # TMA coordinates are 32-bit
 
-LAUNCH = 1.7
+LAUNCH = 2.2
 """What a kernel that only quantizes a few rows adds."""
 
 _PREFETCHED = 16_000_000  # bytes: a third of the L2

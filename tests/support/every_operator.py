@@ -46,7 +46,7 @@ class Ranking(torch.nn.Module):
             fp8.unpack_padded(padded, False, 32, output_last_dim=x.numel() if knows_width else None),
             fp8.reorder_batched_ad_indices(source, ids, target, batch, ads),
             fp8.reorder_batched_sequence_embeddings(source, x, target, batch, ads),
-            fp8.cat_reorder_batched_ad_indices(source, [ids[:2], ids[2:]], target, batch, ads, False, ids.shape[0]),
+            fp8.cat_reorder_batched_ad_indices(source, [ids[:6], ids[6:]], target, batch, ads, False, ids.shape[0]),
         )
 
     shapes = ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}, None, {0: Dim.DYNAMIC})
