@@ -12,6 +12,7 @@ def make_traceable() -> None:
 def install() -> None:
     """Extend Inductor. If it is not as we know it this raises, and the takeovers, which come last, stay off."""
     from . import (
+        activations,
         attention,
         cache_key,
         cpp_launch,
@@ -19,7 +20,6 @@ def install() -> None:
         epilogue,
         fbgemm,
         fusion,
-        gelu,
         gemm,
         lookup,
         overlap,
@@ -42,7 +42,7 @@ def install() -> None:
         reductions,
         overlap,
         lookup,
-        gelu,
+        activations,
         fusion,
     )
     for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm, attention):

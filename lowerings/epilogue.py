@@ -60,6 +60,12 @@ class HopperResult(GemmResult):
 
 class EpilogueOverrides(TritonKernelOverrides):
     @staticmethod
+    def relu(x: Any) -> Any:
+        """One instruction, where Inductor's takes three."""
+        is_float = x.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        return f"tl.maximum({x}, 0.0, tl.PropagateNan.ALL)" if is_float else TritonKernelOverrides.relu(x)
+
+    @staticmethod
     def tanh(x: Any) -> str:
         return f"tanh_without_branches({x})" if x.dtype == torch.float32 else TritonKernelOverrides.tanh(x)
 

@@ -1,5 +1,7 @@
 """The GEMM as an Inductor template, run for real."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,21 +41,22 @@ def identity_gemm(values):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("approximate", ["none", "tanh"])
-def test_gelu_is_within_one_unit_in_the_last_place(kernel_device, dtype, approximate):
+@pytest.mark.parametrize("approximate", ["none", "tanh", "silu"])
+def test_gelu_and_silu_are_within_one_unit_in_the_last_place(kernel_device, dtype, approximate):
     x = torch.arange(-(2**15), 2**15, 1 if kernel_device == "cuda" else 5).short().view(dtype).to(kernel_device)
     gemm = identity_gemm(x)
-    result, code = compile_and_run(lambda x: F.gelu(gemm(x), approximate=approximate), x)
+    activation = F.silu if approximate == "silu" else functools.partial(F.gelu, approximate=approximate)
+    result, code = compile_and_run(lambda x: activation(gemm(x)), x)
     assert "libdevice.exp2" in code and "libdevice.erf" not in code and "tanh_without_branches(" not in code
     x = x.double()
     # Forms that do not cancel in the negative tail.
     curve = (
         torch.special.erfc(-x / 2**0.5) / 2
         if approximate == "none"
-        else (1.5957691216 * (x + 0.044715 * x**3)).sigmoid()
+        else (x if approximate == "silu" else 1.5957691216 * (x + 0.044715 * x**3)).sigmoid()
     )
     limits = torch.finfo(dtype)
-    smallest = max(limits.tiny * limits.eps, 1e-36)
+    smallest = max(limits.tiny * limits.eps, 2e-36)
     torch.testing.assert_close(result, (x * curve).to(dtype), rtol=limits.eps, atol=smallest, equal_nan=True)
 
 

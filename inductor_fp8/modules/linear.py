@@ -231,7 +231,8 @@ class Linear(nn.Linear):
             state[own_key], state[scale_key] = state.pop(key), state[scale_key].float()
             self.weight_error = None
             if self.has_picked_input_block and "version" in local_metadata:
-                self.scheme = self.scheme._replace(input_block=local_metadata.get("input_block", PER_ROW))
+                block = local_metadata.get("input_block", PER_ROW)
+                self.scheme = self.scheme._replace(input_block=block, amax_cap=block and self.scheme.amax_cap)
         if (input_key := f"{prefix}input_scale") in state:
             if state[input_key].numel() != 1 or self.scheme.input_block is None or self.scheme.amax_cap is not None:
                 error_msgs.append(

@@ -1,14 +1,18 @@
-"""A cheaper GELU for the epilogue of a GEMM with a 16-bit result.
+"""A cheaper GELU and SiLU for the epilogue of a GEMM with a 16-bit result.
 
-libdevice's erf and tanh take longer than a short K loop. These forms need one exponential, and never subtract nearly
-equal numbers, so they stay within one unit in the last place even in the negative tail, where torch's own do not.
+Each instruction of an epilogue delays the multipliers, and libdevice's functions take many. These forms need one
+exponential, and never subtract nearly equal numbers, so they stay within one unit in the last place even in the
+negative tail, where torch's GELU does not.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch._inductor import lowering
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunction, Ignored, KeywordArg, Match, register_graph_pattern
@@ -42,36 +46,50 @@ def _erf_form(x: Any) -> Any:
     return x * ops.where(ops.lt(x, zero), tail, one - tail)
 
 
-def _tanh_form(x: Any) -> Any:
-    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    linear = -2 * math.log2(math.e) * _TANH_SCALE
-    exponent = x * (x * x * _constant(linear * _TANH_CUBIC) + _constant(linear))
+def _times_sigmoid(x: Any, exponent: Any) -> Any:
     return x * run_ptx(ptx.FAST_RECIPROCAL, _constant(1.0) + ops.exp2(exponent))
 
 
-def _lower(x: Any, approximate: str, dtype: torch.dtype) -> Any:
-    form = _tanh_form if approximate == "tanh" else _erf_form
-    gelu = lambda value: ops.to_dtype(form(ops.to_dtype(value, torch.float32)), dtype)  # noqa: E731
-    return lowering.make_pointwise(gelu, override_return_dtype=dtype)(x)
+def _tanh_form(x: Any) -> Any:
+    """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    linear = -2 * math.log2(math.e) * _TANH_SCALE
+    return _times_sigmoid(x, x * (x * x * _constant(linear * _TANH_CUBIC) + _constant(linear)))
 
 
-# One operator that ends in 16 bits: Inductor would cut so long an expression in two, at an fp32 temporary.
-operator = define_pointwise(
-    "gelu(Tensor x, str approximate, ScalarType dtype) -> Tensor",
-    lambda x, approximate, dtype: torch.nn.functional.gelu(x.float(), approximate=approximate).to(dtype),
-    _lower,
+def _define(name: str, meaning: Callable[[Tensor], Tensor], form: Callable[[Any], Any]) -> Any:
+    """One operator that ends in 16 bits: Inductor would cut so long an expression in two, at an fp32 temporary."""
+
+    def lower(x: Any, dtype: torch.dtype) -> Any:
+        activate = lambda value: ops.to_dtype(form(ops.to_dtype(value, torch.float32)), dtype)  # noqa: E731
+        return lowering.make_pointwise(activate, override_return_dtype=dtype)(x)
+
+    schema = f"{name}(Tensor x, ScalarType dtype) -> Tensor"
+    return define_pointwise(schema, lambda x, dtype: meaning(x.float()).to(dtype), lower)
+
+
+operators = _GELU, _GELU_TANH, _SILU = (
+    _define("gelu", F.gelu, _erf_form),
+    _define("gelu_tanh", functools.partial(F.gelu, approximate="tanh"), _tanh_form),
+    _define("silu", F.silu, lambda x: _times_sigmoid(x, x * _constant(-math.log2(math.e)))),
 )
 
 
-def _patterns() -> list[tuple[Any, str]]:
+def _patterns() -> list[tuple[Any, Any]]:
     mul, add = (functools.partial(CallFunction, target) for target in (aten.mul.Tensor, aten.add.Tensor))
     x = KeywordArg("x")
     # torch's decomposition multiplies, and Transformers' "gelu_new" calls pow.
     cubes = (mul(mul(x, x), x), CallFunction(aten.pow.Tensor_Scalar, x, 3.0))
-    curves = [(CallFunction(aten.erf.default, mul(x, 0.7071067811865476)), "none")]
-    curves += [(CallFunction(aten.tanh.default, mul(add(x, mul(c, _TANH_CUBIC)), _TANH_SCALE)), "tanh") for c in cubes]
-    forms = [(mul(mul(x, 0.5), add(curve, 1)), approximate) for curve, approximate in curves]
-    return [*forms, *((CallFunction(_CONVERT, form, Ignored()), approximate) for form, approximate in forms)]
+    curves = [(CallFunction(aten.erf.default, mul(x, 0.7071067811865476)), _GELU)]
+    curves += [
+        (CallFunction(aten.tanh.default, mul(add(x, mul(c, _TANH_CUBIC)), _TANH_SCALE)), _GELU_TANH) for c in cubes
+    ]
+    forms = [(mul(mul(x, 0.5), add(curve, 1)), operator) for curve, operator in curves]
+    denominator = add(CallFunction(aten.exp.default, CallFunction(aten.neg.default, x)), 1)
+    forms += [
+        (CallFunction(aten.div.Tensor, x, denominator), _SILU),
+        (mul(x, CallFunction(aten.sigmoid.default, x)), _SILU),
+    ]
+    return [*forms, *((CallFunction(_CONVERT, form, Ignored()), operator) for form, operator in forms)]
 
 
 def _is_sixteen_bit_epilogue(match: Match) -> bool:
@@ -85,13 +103,13 @@ def _is_sixteen_bit_epilogue(match: Match) -> bool:
     )
 
 
-def _replace(approximate: str, match: Match, x: Node) -> None:
+def _replace(operator: Any, match: Match, x: Node) -> None:
     dtype = match.output_node().meta["val"].dtype
-    match.replace_by_example(lambda x: operator(x, approximate, dtype), [x])
+    match.replace_by_example(lambda x: operator(x, dtype), [x])
 
 
 def install() -> None:
-    for pattern, approximate in _patterns():
+    for pattern, operator in _patterns():
         # After the takeovers, so that their GEMMs count too.
         register = register_graph_pattern(pattern, _is_sixteen_bit_epilogue, pass_dict=pass_patterns[1])
-        register(functools.partial(_replace, approximate))
+        register(functools.partial(_replace, operator))
