@@ -64,7 +64,7 @@ SUITES = {
     "reorder-cpu": Suite(ranking.reorders_on_cpu, ()),
     "bias": Suite(ranking.bias, ("copy",)),
     "softmax": Suite(lambda: softmax.forward(softmax.LISTED), ("copy", "torch"), _BOTH),
-    "softmax-drawn": Suite(lambda: softmax.forward(softmax.drawn_problems(7, 30)), ("copy", "torch"), _BOTH),
+    "softmax-drawn": Suite(lambda: softmax.forward(softmax.drawn_problems(8, 30)), ("copy", "torch"), _BOTH),
     "softmax-small": Suite(lambda: softmax.forward(softmax.drawn_problems(4, 8, 0.25e6, 32e6)), ("torch",), _BOTH),
     "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
     "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),

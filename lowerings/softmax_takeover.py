@@ -124,9 +124,9 @@ def _has_options(match: Match) -> bool:
 
 
 def _has_awkward_columns(x: Any, dim: int) -> bool:
-    """Unaligned rows are loaded value by value. On those we only beat Inductor for slices of middling length."""
+    """Unaligned rows are loaded value by value. Inductor is as fast on very long slices, and short fp32 ones."""
     length, inners = compat.hint_of(x.shape[dim]), compat.hint_of(x.stride(dim))
-    return inners > 8 and inners * x.itemsize % 16 != 0 and not 64 < length <= 4096
+    return inners > 8 and inners * x.itemsize % 16 != 0 and (length > 4096 or (length <= 64 and x.itemsize > 2))
 
 
 def _why_not(match: Match) -> str | None:

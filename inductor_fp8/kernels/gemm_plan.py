@@ -147,10 +147,11 @@ def _rows_read(config: FewRows, problem: Problem) -> int:
 def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
     config = FewRows(block_m, block_n, max(1, 64 // block_n), stages=0)
     programs = config.programs(problem.m, problem.n)
-    fitting = _SHARED_MEMORY // (config.slices * _rows_read(config, problem) * 128 + 2048)
+    fitting = _SHARED_MEMORY // (config.slices * _rows_read(config, problem) * (128 + 4 * problem.is_grouped))
     # Leave room for the programs that share a multiprocessor, or else for one of the next kernel.
     shared = fitting // max(2, ceil_div(programs, gpu.multiprocessors))
     stages = 8 if shared >= 8 else 6 if shared >= 6 or programs <= gpu.multiprocessors else 4
+    stages = 5 if stages == 4 and shared == 5 and problem.is_grouped else stages
     stages = min(fitting, 4 if problem.k <= 4 * config.slices * 128 else stages)
     return config._replace(stages=stages, has_tail=problem.k % (128 * config.slices) != 0)
 

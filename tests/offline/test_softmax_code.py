@@ -45,7 +45,7 @@ LEFT_ALONE = {
     "one class": lambda x, labels: x.softmax(-1)[:, 0] * 2,
     "after a norm": lambda x, labels: F.layer_norm(x, x.shape[-1:]).softmax(-1),
     "beside an argmax": lambda x, labels: (x.softmax(-1), x.argmax(-1)),
-    "short unaligned columns": lambda x, labels: x[:, :8190].contiguous().view(-1, 24, 1365).softmax(1),
+    "short unaligned columns": lambda x, labels: x[:, :8190].float().contiguous().view(-1, 24, 1365).softmax(1),
     "long unaligned columns": lambda x, labels: x[:, :8190].contiguous().view(-1, 65).softmax(0),
     "transposed": lambda x, labels: x.T.softmax(-1),
 }
