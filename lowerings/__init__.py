@@ -29,6 +29,7 @@ def install() -> None:
         softmax_takeover,
         takeover,
         unpack,
+        weight_only,
     )
 
     operators = (
@@ -45,5 +46,5 @@ def install() -> None:
         activations,
         fusion,
     )
-    for extension in (cache_key, *operators, takeover, softmax_takeover, fbgemm, attention):
+    for extension in (cache_key, *operators, takeover, softmax_takeover, weight_only, fbgemm, attention):
         extension.install()

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._inductor.fx_passes import pad_mm
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
@@ -97,3 +98,13 @@ def read(node: Node) -> Gemm | None:
         return None
     is_ours = accepts("dequantize and matmul", node, lambda _: _why_not(value(x), layer))
     return Gemm(x, Scale("none"), [layer], dtype) if is_ours else None
+
+
+def install() -> None:
+    """Inductor would first pad some of these products, with copies that our kernel does not need."""
+    stock = pad_mm.should_pad
+
+    def should_pad(match: Any, *args: Any, **kwargs: Any) -> bool:
+        return read(match.output_node()) is None and stock(match, *args, **kwargs)
+
+    pad_mm.should_pad = should_pad  # type: ignore[assignment]

@@ -177,8 +177,9 @@ def test_dequantize_and_matmul_is_taken_over(kernel_device, form):
     weight, scale, _ = whole_numbers(144, 272, ROW, kernel_device)
     x, bias = (torch.randint(-4, 5, shape, device=kernel_device).half() for shape in ((2, 3, 272), (144,)))
     scale = scale.half() if form == "as users write it" else scale
-    options = {"shape_padding": False}  # which Inductor decides by timing
-    check(lambda *args: [DEQUANTIZED[form](*args)], x, weight, scale, bias, launches=1, options=options)
+    check(
+        lambda *args: [DEQUANTIZED[form](*args)], x, weight, scale, bias, launches=1, options={"force_shape_pad": True}
+    )
 
 
 def test_scales_along_k_are_not_taken_over(kernel_device):
