@@ -12,6 +12,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--mode", choices=("native", "interpreter", "offline"), default="native")
+    parser.addoption("--one-case-each", action="store_true", help="run only the last CPU case of each test function")
 
 
 def pytest_configure(config):
@@ -49,6 +50,9 @@ def pytest_collection_modifyitems(config, items):
     import torch
 
     items[:] = [item for item in items if _belongs_to(item, config.getoption("mode"))]
+    if config.getoption("one_case_each"):
+        on_cpu = (item for item in items if not item.get_closest_marker("gpu"))
+        items[:] = {(item.path, item.originalname): item for item in on_cpu}.values()
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
