@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-    parser.add_argument("--windows", type=int, default=8, help="of 512 tokens, spread evenly over the text")
+    parser.add_argument("--windows", type=int, default=48, help="of 512 tokens, spread evenly over the text")
     options = parser.parse_args()
 
     device, results = "cuda" if torch.cuda.is_available() else "cpu", {}

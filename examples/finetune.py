@@ -27,17 +27,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--tokens", type=int, default=128, help="for each step")
+    parser.add_argument("--passages", type=int, default=10, help="from the start of the text, for four epochs")
+    parser.add_argument("--tokens", type=int, default=128, help="in each passage")
     options = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ids = AutoTokenizer.from_pretrained(options.model)(options.text.read_text(), return_tensors="pt").input_ids
-    batches = ids[0].unfold(0, options.tokens, options.tokens)[: options.steps, None].to(device)
+    passages = ids[0].unfold(0, options.tokens, options.tokens)[: options.passages, None].to(device)
+    batches = passages.repeat(4, 1, 1)
     for name in ("bf16", "fp8"):
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
         losses = torch.tensor(train(fp8.convert(model) if name == "fp8" else model, batches))
-        print(f"{name} loss, by quarters:", *(f"{quarter.mean():.3f}" for quarter in losses.chunk(4)), flush=True)
+        print(f"{name} loss, by epoch:", *(f"{epoch.mean():.3f}" for epoch in losses.chunk(4)), flush=True)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_the_decoding_example(tiny_chat_model, capsys):
 
 
 def test_the_finetuning_example(tiny_chat_model, tmp_path, monkeypatch, capsys):
-    (text := tmp_path / "text").write_text("w1 w2 w3 w4 " * 32)
+    (text := tmp_path / "text").write_text("w1 w2 w3 w4 " * 8)
     monkeypatch.setattr(sys, "argv", ["finetune", str(text), "--model", str(tmp_path), "--tokens", "16"])
     runpy.run_path(str(ROOT / "examples" / "finetune.py"), run_name="__main__")
     floats, ours = ([*map(float, line.split()[-4:])] for line in capsys.readouterr().out.splitlines())

@@ -240,7 +240,6 @@ def test_every_plan_is_legal():
                 assert span - config.reduced < length <= span
             if config.phase == "peers":
                 assert span * (config.pieces - 1) < length <= span * config.pieces and tile >= 32 * config.warps
-            assert config.pieces == 1 or (
-                config.outer == 1 and config.pieces <= (1 if config.phase == "peers" else 4) * config.reduced
-            )
+            most = config.reduced if config.phase == "peers" else 128 * 32 * config.warps // config.inner
+            assert config.pieces == 1 or (config.outer == 1 and config.pieces <= most), (problem, config)
     assert phases == {"whole", "peers", "looped", "either", "split"}
