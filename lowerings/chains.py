@@ -65,8 +65,9 @@ def _is_stored(node: Any) -> bool:
 
 
 def region_of(node: Node) -> Hashable:
-    """Work must not move past a mutation, or to another stream."""
-    return node.meta.get("mutation_region_id"), str(node.meta.get("custom"))
+    """Work must not move past a mutation, or to another stream or memory pool."""
+    custom = node.meta.get("custom", {})
+    return node.meta.get("mutation_region_id"), custom.get("stream"), custom.get("mempool")
 
 
 def sharing_key(node: Node, gemm: Gemm) -> Hashable:

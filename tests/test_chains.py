@@ -74,6 +74,17 @@ def test_layers_that_share_an_input_share_a_launch(kernel_device, monkeypatch, k
     assert code.count("_gemm(") == 1
 
 
+def test_annotations_do_not_cut_a_chain(kernel_device):
+    layers = Layers(6, (128,), 272, kernel_device)
+
+    def annotated():
+        product = layers(0)
+        with torch.fx.traceback.annotate({"as exporting adds": True}):
+            return fp8.quantize(product.relu(), GROUP)
+
+    check(annotated, launches=1)
+
+
 def test_a_subgraph_gets_dense_results(kernel_device):
     layers, flag = Layers(6, (128, 128), 272, kernel_device), torch.tensor(True, device=kernel_device)
     check(
