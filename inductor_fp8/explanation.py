@@ -141,8 +141,9 @@ def explain(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
         return model(*args, **kwargs)
 
     run.__code__ = run.__code__.replace()  # Dynamo keeps its graphs by code object
-    with notes.collect() as collected, torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False):
-        _call_on_copies(torch.compile(run, dynamic=False), inputs, keyword_inputs)
+    options: Any = {"fx_graph_cache": False, "fx_graph_remote_cache": False}  # a cached graph leaves no notes
+    with notes.collect() as collected:
+        _call_on_copies(torch.compile(run, dynamic=False, options=options), inputs, keyword_inputs)
     _add_notes(rows, collected)
     return Report(
         [row for row in rows.values() if row.shape or row.skipped or row.kernels or row.declined], is_converted

@@ -27,6 +27,8 @@ def test_importing_registers_the_operators_and_nothing_heavy(python, first):
         q, scale = torch.ops.inductor_fp8.quantize(torch.tensor([1.0, -2.0]))
         assert q.float().tolist() == [224, -448]
         assert not {{"triton", "torch._dynamo", "torch._inductor", "inductor_fp8.lowerings"}} & set(sys.modules)
+        assert "inductor_fp8.checkpoints" not in sys.modules
+        from inductor_fp8 import *
     """)
     assert "inductor_fp8" not in done.stderr
 
