@@ -198,3 +198,12 @@ def test_scales_along_k_are_not_taken_over(kernel_device):
     scale = torch.arange(64, device=kernel_device).half()
     result, code = compile_and_run(lambda x: x @ (weight.half() * scale).T, x)
     assert "_gemm(" not in code and torch.equal(result, x @ (weight.half() * scale).T)
+
+
+@torch.no_grad()
+def test_torchaos_weight_only_layer_is_taken_over(kernel_device):
+    torchao = pytest.importorskip("torchao.quantization")
+    model = torch.nn.Sequential(torch.nn.Linear(272, 144)).to(kernel_device, torch.float16)
+    torchao.quantize_(model, torchao.Float8WeightOnlyConfig(set_inductor_config=False))
+    result, code = compile_and_run(model, x := torch.randn(3, 272, device=kernel_device).half())
+    assert relative_error(result, model(x)) < 1e-3 and "few_rows_gemm(" in code
