@@ -34,8 +34,6 @@ Products = dict[Node, Gemm]
 class Chain(NamedTuple):
     gemm: Gemm
     products: list[Node]
-    nodes: list[Node]
-    """Those that it replaces, in order."""
 
 
 def is_pointwise(node: Node) -> bool:
@@ -116,7 +114,7 @@ def ending_at(last: Node, products: Products) -> Chain | None:
             and all(_can_be_step(node, value(chosen[0])) for node in steps)
             and len(set(map(region_of, nodes))) == 1
         ):
-            return Chain(_with_steps([products[node] for node in chosen], nodes), chosen, nodes)
+            return Chain(_with_steps([products[node] for node in chosen], nodes), chosen)
     return None
 
 

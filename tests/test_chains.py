@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.oracle import E5M2, assert_same_bits, compile_and_run, relative_error, whole_numbers
 
 import inductor_fp8 as fp8
+from inductor_fp8 import notes
 from inductor_fp8.kernels import gemm_plan
 
 ROW, GROUP, BLOCK = (1, -1), (1, 128), (128, 128)
@@ -136,10 +137,13 @@ def test_dynamic_rows(kernel_device):
         gate, up = (fp8.scaled_mm(q, weights[at], scale, weights[at + 1]) for at in (0, 2))
         return fp8.quantize(gate.relu() * up, GROUP)
 
-    compiled = torch.compile(gated, fullgraph=True)
+    compiled = torch.compile(gated, fullgraph=True, options={"fx_graph_cache": False})
     for rows in (3, 20, 40) + (300, 2100) * (kernel_device == "cuda"):
         q, scale, _ = whole_numbers(rows, 272, ROW, kernel_device)
-        for result, expected in zip(compiled(q, scale), gated(q, scale), strict=True):
+        with notes.collect() as collected:
+            results = compiled(q, scale)
+        assert rows > 20 or [(len(note.layers), note.fused[-1]) for note in collected] == [(2, "quantize")]
+        for result, expected in zip(results, gated(q, scale), strict=True):
             assert_same_bits(result.float() + 0.0, expected.float() + 0.0)
 
 

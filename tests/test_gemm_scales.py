@@ -53,7 +53,8 @@ def test_every_pair_of_blocks_has_a_kernel(kernel_device, interface, force, bloc
         check_scaled(131, 140, k, *blocks, kernel_device, interface(fp8.scaled_mm))
 
 
-def test_group_scales_may_have_any_strides(kernel_device):
+def test_group_scales_may_have_any_strides(kernel_device, force):
+    force(lambda problem, plan=gemm_plan.plan: plan(problem, H100))
     (a, scale_a, left), (b, scale_b, right) = (whole_numbers(200, 384, x, kernel_device) for x in (GROUP, BLOCK))
     scale_a, scale_b = scale_a.T.contiguous().T.view(2, 100, 3), scale_b.T.contiguous().T
     result = fp8.scaled_mm(a.view(2, 100, -1), b, scale_a, scale_b, block_a=GROUP, block_b=BLOCK)
@@ -82,7 +83,8 @@ def test_weight_only_without_fp8_hardware(kernel_device, force, monkeypatch):
     check_weight_only(5, 140, 272, BLOCK, kernel_device)
 
 
-def test_every_weight_is_widened_exactly(kernel_device):
+def test_every_weight_is_widened_exactly(kernel_device, force):
+    force(lambda problem, plan=gemm_plan.plan: plan(problem, H100))
     codes = torch.zeros(256, 16, dtype=torch.uint8, device=kernel_device)
     codes[:, 0] = torch.arange(256)
     x = torch.eye(2, 16, dtype=torch.bfloat16, device=kernel_device)
