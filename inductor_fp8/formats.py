@@ -3,7 +3,8 @@
 import torch
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*SIXTEEN_BITS, torch.float32)
 INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """By their size in bytes."""
 

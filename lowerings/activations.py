@@ -21,14 +21,14 @@ from torch.fx import Node
 
 from inductor_fp8 import ptx
 from inductor_fp8.device import gpu_of
+from inductor_fp8.formats import SIXTEEN_BITS
 from inductor_fp8.ops import linear, scaled_mm
 
 from .arithmetic import define_pointwise, run_ptx
+from .nodes import CAST
 
 aten = torch.ops.aten
-_CONVERT = torch.ops.prims.convert_element_type.default
-_PASSING_ON = (_CONVERT, aten.view.default, aten.reshape.default)
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_PASSING_ON = (CAST, aten.view.default, aten.reshape.default)
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 # log2 of the normal distribution's tail beyond t, highest power first. A minimax fit: the tail's relative error is
@@ -89,7 +89,7 @@ def _patterns() -> list[tuple[Any, Any]]:
         (CallFunction(aten.div.Tensor, x, denominator), _SILU),
         (mul(x, CallFunction(aten.sigmoid.default, x)), _SILU),
     ]
-    return [*forms, *((CallFunction(_CONVERT, form, Ignored()), operator) for form, operator in forms)]
+    return [*forms, *((CallFunction(CAST, form, Ignored()), operator) for form, operator in forms)]
 
 
 def _is_sixteen_bit_epilogue(match: Match) -> bool:
@@ -99,7 +99,7 @@ def _is_sixteen_bit_epilogue(match: Match) -> bool:
     return (
         getattr(source, "target", None) in (scaled_mm.operator, linear.operator)
         and gpu_of(source.meta["val"].device) is not None
-        and match.output_node().meta["val"].dtype in _SIXTEEN_BITS
+        and match.output_node().meta["val"].dtype in SIXTEEN_BITS
     )
 
 

@@ -9,6 +9,7 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import ops
 
 from inductor_fp8 import ptx
+from inductor_fp8.device import gpu_of
 from inductor_fp8.formats import FP8_DTYPES
 
 from .epilogue import reads_only_gemms
@@ -75,3 +76,9 @@ divide_exactly = define_pointwise("divide_exactly(Tensor x, Tensor divisor) -> T
 def round_to(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The fp32 values that `x` would have once stored as `dtype`. Inductor skips that rounding inside a kernel."""
     return x if dtype == torch.float32 else _round_to(x, dtype)
+
+
+def cast_on_gpu(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """To FP8, with no clamp, since the GPU's conversion saturates."""
+    gpu = gpu_of(values.device)
+    return (values if gpu and gpu.capability >= (9, 0) else round_to(values, dtype)).to(dtype)

@@ -15,7 +15,7 @@ from inductor_fp8.layout import is_single
 
 from . import activations
 from .gemm_launch import Gemm, Step, Value
-from .gemm_nodes import value
+from .nodes import CAST, value
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def is_pointwise(node: Node) -> bool:
     if node.target is aten.pow.Tensor_Scalar:
         return node.args[1] in (2, 3)
     is_known = getattr(node.target, "overloadpacket", None) in _POINTWISE and "rounding_mode" not in node.kwargs
-    return is_known or node.target in (torch.ops.prims.convert_element_type.default, *activations.operators)
+    return is_known or node.target in (CAST, *activations.operators)
 
 
 def _can_be_step(node: Node, like: Tensor) -> bool:

@@ -18,7 +18,7 @@ from inductor_fp8.ops import bias_add, linear, quantize, scaled_mm, unpack
 from inductor_fp8.ops.library import with_all_arguments
 from inductor_fp8.packed_format import buckets_for_unpacking, hfp8
 
-from .arithmetic import divide_exactly, round_to
+from .arithmetic import cast_on_gpu, divide_exactly, round_to
 
 
 def _inductor_has_fp8(device: torch.device) -> bool:
@@ -27,14 +27,8 @@ def _inductor_has_fp8(device: torch.device) -> bool:
     return device.type == "cpu" if gpu is None else gpu.has_fp8
 
 
-def _cast_on_gpu(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """With no clamp, since the GPU's conversion saturates."""
-    gpu = gpu_of(values.device)
-    return (values if gpu and gpu.capability >= (9, 0) else round_to(values, dtype)).to(dtype)
-
-
 def quantize_in_steps(x: Tensor, *recipe: Any) -> Any:
-    on_gpu: dict[str, Any] = {"cast": _cast_on_gpu} if x.is_cuda else {}
+    on_gpu: dict[str, Any] = {"cast": cast_on_gpu} if x.is_cuda else {}
     return quantize.reference(round_to(x, x.dtype), *recipe, divide=divide_exactly, **on_gpu)
 
 
@@ -101,8 +95,8 @@ def _call_unless_lowered(operator: Any) -> None:
         lowering.make_fallback(operator, layout_constraint=layout, warn=False)
 
 
-def register_late(operator: Any, decompose: Callable[..., Any], patterns: PatternMatcherPass) -> None:
-    """Leave an operator on FP8 values whole until `patterns` run."""
+def register_late(operator: Any, choose: Callable[[Node], Callable[..., Any]], patterns: PatternMatcherPass) -> None:
+    """Leave an operator on FP8 values whole until `patterns` run. `choose` gives each call's decomposition."""
     _call_unless_lowered(operator)
 
     def can_decompose(match: Match) -> bool:
@@ -111,12 +105,11 @@ def register_late(operator: Any, decompose: Callable[..., Any], patterns: Patter
     @register_graph_pattern(CallFunctionVarArgs(operator), can_decompose, pass_dict=patterns)
     def replace(match: Match, *arguments: Any) -> None:
         nodes = [x for x in arguments if isinstance(x, Node)]
+        decompose = with_all_arguments(operator, choose(match.output_node()))
 
         def on_tensors(*tensors: Tensor) -> Any:
             given = iter(tensors)
-            return with_all_arguments(operator, decompose)(
-                *(next(given) if isinstance(x, Node) else x for x in arguments)
-            )
+            return decompose(*(next(given) if isinstance(x, Node) else x for x in arguments))
 
         match.replace_by_example(on_tensors, nodes, run_functional_passes=False)
 

@@ -5,7 +5,7 @@ It runs after Inductor's patterns. Until then `quantize` and `dequantize` stay w
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,15 +21,16 @@ from torch.fx.node import map_arg
 
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.layout import COMPUTED_KINDS, GROUP, Block
+from inductor_fp8.layout import COMPUTED_KINDS, GROUP
 from inductor_fp8.ops import dequantize, quantize
 
-from . import chains, decompositions, gemm_nodes, weight_only
+from . import chains, decompositions, gemm_nodes, norm_groups, weight_only
 from .chains import Products
 from .decisions import layer_name
 from .gemm import lower
 from .gemm_launch import Gemm, Quantizer, Scale
-from .gemm_nodes import arguments, problem_of, value
+from .gemm_nodes import problem_of
+from .nodes import arguments, has_tag, value
 
 _MOST_SIDE_BY_SIDE = 4  # their results are all alive at once
 
@@ -86,18 +87,17 @@ def _products(graph: Graph) -> Products:
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.products = graph, _products(graph)
-        self._stored_anyway = {
-            node for node in _calls(graph, quantize.operator) if self._is_stored_anyway(*arguments(node)[:2])
-        }
+        self._stored_anyway = set(filter(self._is_stored_anyway, _calls(graph, quantize.operator)))
 
-    def _is_stored_anyway(self, x: Node, block: Block) -> bool:
-        """If not, the kernel that computes `x` can quantize it as well. Inductor's norms cannot in groups."""
-        if free_symbols(value(x)):
+    def _is_stored_anyway(self, quantizer: Node) -> bool:
+        """If not, the kernel that computes the quantizer's input can quantize it as well."""
+        x, block, *_ = arguments(quantizer)
+        if free_symbols(value(x)) or norm_groups.follows_norm(quantizer):
             return False
         source: Any = x
         while _is_view(source):
             source = source.args[0]
-        is_computed = torch.Tag.pointwise in getattr(source.target, "tags", ()) or chains.is_pointwise(source)
+        is_computed = has_tag(source, torch.Tag.pointwise) or chains.is_pointwise(source)
         return value(x).is_contiguous() and (
             not is_computed or tuple(block) == GROUP or chains.ending_at(x, self.products) is not None
         )
@@ -165,7 +165,7 @@ class _Rewriter:
         """An epilogue can only be fused into a whole buffer."""
         while len(node.users) == 1 and next(iter(node.users)).target in chains.RESHAPES:
             node = next(iter(node.users))
-        has_epilogue = any(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users)
+        has_epilogue = any(has_tag(user, torch.Tag.pointwise) for user in node.users)
         return has_epilogue or not all(map(_takes_any_strides, _consumers(node)))
 
     def join_layers(self) -> None:
@@ -205,8 +205,12 @@ class _Fusion(PatternMatcherPass):
         return super().apply(module)
 
 
+def _quantizer_for(node: Node) -> Callable[..., Any]:
+    return norm_groups.quantize_in_norm if norm_groups.follows_norm(node) else decompositions.quantize_in_steps
+
+
 def install() -> None:
     fusion = _Fusion()
-    decompositions.register_late(quantize.operator, decompositions.quantize_in_steps, fusion)
-    decompositions.register_late(dequantize.operator, dequantize.reference, fusion)
+    decompositions.register_late(quantize.operator, _quantizer_for, fusion)
+    decompositions.register_late(dequantize.operator, lambda node: dequantize.reference, fusion)
     pass_patterns.append(fusion)

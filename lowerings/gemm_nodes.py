@@ -10,19 +10,10 @@ from inductor_fp8.device import gpu_of
 from inductor_fp8.kernels.gemm_plan import Problem
 from inductor_fp8.layout import Block, matrix_shape, scale_kind
 from inductor_fp8.ops import linear, scaled_mm
-from inductor_fp8.ops.library import with_all_arguments
 
 from . import compat
 from .gemm_launch import Gemm, Layer, Scale
-
-
-def value(node: Any) -> Any:
-    return node and node.meta["val"]
-
-
-def arguments(node: Any) -> tuple[Any, ...]:
-    """Of a call of one of our operators."""
-    return with_all_arguments(node.target, lambda *arguments: arguments)(*node.args)
+from .nodes import arguments, value
 
 
 def scale_of(node: Any, block: Block) -> Scale:

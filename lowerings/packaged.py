@@ -23,7 +23,7 @@ from inductor_fp8.ops import pack, reorder, unpack
 from inductor_fp8.ops.library import with_all_arguments
 from inductor_fp8.packed_format import buckets_for_packing, hfp8
 
-from . import decompositions, gemm_nodes, sizes
+from . import decompositions, nodes, sizes
 from .epilogue import OpaqueResult
 from .template import CallbackKernel, call_eager, emit, in_memory
 
@@ -86,7 +86,7 @@ def _contiguous(x: Any) -> Any:
 
 def _examples() -> tuple[Any, ...]:
     """The present node's arguments, with contiguous fake tensors."""
-    values = torch.fx.node.map_arg(gemm_nodes.arguments(V.graph.current_node), gemm_nodes.value)
+    values = torch.fx.node.map_arg(nodes.arguments(V.graph.current_node), nodes.value)
     return tree_map_only(Tensor, lambda x: x.new_empty(x.shape), values)
 
 

@@ -10,14 +10,14 @@ from torch._inductor.runtime.hints import ReductionHint
 from inductor_fp8.layout import power_of_two
 
 from .arithmetic import divide_exactly
+from .norm_groups import LONGEST_ROW, GroupScales
 
-_LONGEST = 8192
 _FOR_EACH_WARP = 1024  # with fewer, each warp's own division for the scale starts to show
 
 
 def _quantizes_whole_rows(features: Any) -> bool:
     length = sympy.sympify(features.reduction_numel)
-    if not (length.is_number and 1024 < length <= _LONGEST and features.get_reduction_hint() == ReductionHint.INNER):
+    if not (length.is_number and 1024 < length <= LONGEST_ROW and features.get_reduction_hint() == ReductionHint.INNER):
         return False
     origins = (origin for node in features.scheduler_nodes() for origin in node.node.get_origins())
     return any(origin.target is divide_exactly for origin in origins)
@@ -40,11 +40,12 @@ def install() -> None:
 
     def create_kernels(self: Any, features: Any, arguments: Any, options: dict[str, Any]) -> Any:
         is_plain = list(arguments[0]) == ["x", "r0_"] and not options.get("mix_order_reduction")
-        if not (is_plain and _quantizes_whole_rows(features)):
+        is_long = is_plain and _quantizes_whole_rows(features)
+        if not is_long and not any(isinstance(node.node.data, GroupScales) for node in features.scheduler_nodes()):
             return create(self, features, arguments, options)
         on_chip = {"override_persistent_reduction": True, "override_cooperative_reduction": False}
         kernels = create(self, features, arguments, options | on_chip)
-        for kernel in kernels:
+        for kernel in kernels if is_long else ():
             _launch_with(kernel, power_of_two(int(features.reduction_numel)) // _FOR_EACH_WARP)
         return kernels
 

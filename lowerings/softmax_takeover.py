@@ -4,8 +4,6 @@ They arrive decomposed. The patterns run on the joint graph: after attention has
 partitioner, which may split a softmax between forward and backward.
 """
 
-import operator
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,24 +16,15 @@ from inductor_fp8 import config, notes
 from inductor_fp8.device import gpu_of
 from inductor_fp8.formats import FLOAT_DTYPES
 from inductor_fp8.layout import memory_order
-from inductor_fp8.ops import dequantize, quantize, softmax
+from inductor_fp8.ops import softmax
 
 from . import compat
 from .decisions import accepts, layer_name
+from .nodes import CAST, is_reduction, reachable, value
 from .softmax import MOST_READ_ACROSS, fused_softmax, is_left_to_inductor
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_CAST = prims.convert_element_type.default
 _SELECTIONS = (aten.gather.default, aten.index.Tensor, aten.slice.Tensor, aten.select.int, aten.embedding.default)
-_SCANS = (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
-_UNTAGGED_POINTWISE = (
-    aten._unsafe_view.default,
-    aten.clone.default,
-    prims.fma.default,
-    aten.copy.default,
-    operator.getitem,
-    dequantize.operator,
-)
 
 
 def _along(reduction: Any, x: Any) -> CallFunction:
@@ -63,54 +52,30 @@ def _gradient_pattern(is_log: bool) -> CallFunction:
     )
 
 
-def _value(node: Any) -> Any:
-    return node.meta["val"]
-
-
 def _before(targets: tuple[Any, ...], node: Any) -> Any:
     while node.target in targets:
         node = node.args[0]
     return node
 
 
-def _is_reduction(node: Node) -> bool:
-    return torch.Tag.reduction in getattr(node.target, "tags", ()) or node.target in (*_SCANS, quantize.operator)
-
-
-def _fuses(node: Node) -> bool:
-    is_view = getattr(node.target, "is_view", False)
-    return is_view or node.target in _UNTAGGED_POINTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]], match: Match) -> Iterator[Node]:
-    """The forward graph's nodes that only pointwise work and views separate from `start`, outside of `match`."""
-    seen, pending = {start, *match.nodes}, [start]
-    while pending:
-        for node in neighbours(pending.pop()):
-            if node not in seen and node.meta.get("partitioner_tag") != "is_backward":
-                seen.add(node)
-                pending += [node] * _fuses(node)
-                yield node
-
-
 def _stock_fuses_more(match: Match) -> bool:
     """Inductor may never store a softmax that is reduced or picked from, as in cross-entropy. It also joins it with
     other reductions of the same slices."""
-    x, shape = match.kwargs["x"], _value(match.kwargs["x"]).shape
+    x, shape = match.kwargs["x"], value(match.kwargs["x"]).shape
     if any(
-        _is_reduction(node) or node.target in _SELECTIONS
-        for node in _reachable(match.output_node(), lambda node: node.users, match)
+        is_reduction(node) or node.target in _SELECTIONS
+        for node in reachable(match.output_node(), lambda node: node.users, match.nodes)
     ):
         return True
     nearby = (
-        *_reachable(x, lambda node: node.all_input_nodes, match),
-        *_reachable(_before((_CAST,), x), lambda node: node.users, match),
+        *reachable(x, lambda node: node.all_input_nodes, match.nodes),
+        *reachable(_before((CAST,), x), lambda node: node.users, match.nodes),
     )
-    return any(_is_reduction(node) and _has_shape(node.args[0], shape) for node in nearby)
+    return any(is_reduction(node) and _has_shape(node.args[0], shape) for node in nearby)
 
 
 def _has_shape(node: Any, shape: Any) -> bool:
-    return _value(node).dim() == len(shape) and statically_known_true(sym_eq(_value(node).shape, shape))
+    return value(node).dim() == len(shape) and statically_known_true(sym_eq(value(node).shape, shape))
 
 
 def _order(x: Any) -> list[int]:
@@ -130,7 +95,7 @@ def _has_awkward_columns(x: Any, dim: int) -> bool:
 
 
 def _why_not(match: Match) -> str | None:
-    x, dims = _value(match.kwargs["x"]), match.kwargs["dims"]
+    x, dims = value(match.kwargs["x"]), match.kwargs["dims"]
     gpu, dim = gpu_of(x.device), dims[0]
     if gpu is None:
         return "this device has no kernel"
@@ -140,11 +105,11 @@ def _why_not(match: Match) -> str | None:
         return "Inductor is as fast at this size"
     if _stock_fuses_more(match):
         return "Inductor fuses it with more"
-    if _order(x) != _order(_value(match.output_node())):
+    if _order(x) != _order(value(match.output_node())):
         return "it transposes"
     if config.takeover_everywhere:
         return None
-    length, source = compat.hint_of(x.shape[dim]), _value(_before((_CAST, aten.clone.default), match.kwargs["x"]))
+    length, source = compat.hint_of(x.shape[dim]), value(_before((CAST, aten.clone.default), match.kwargs["x"]))
     # A short row that is dynamic often grows, as in attention with a cache, and our guards would recompile the model.
     if not isinstance(x.shape[dim], int) and length <= 1024 and compat.hint_of(x.stride(dim)) == 1:
         return "its length may grow"
@@ -161,16 +126,14 @@ def _should_take_over(match: Match) -> bool:
 
 def _should_take_over_gradient(match: Match, forward: CallFunction) -> bool:
     grad, y = match.kwargs["grad"], match.kwargs["y"]
-    if _has_options(match) or not (
-        isinstance(grad, Node) and isinstance(y, Node) and _has_shape(grad, _value(y).shape)
-    ):
+    if _has_options(match) or not (isinstance(grad, Node) and isinstance(y, Node) and _has_shape(grad, value(y).shape)):
         return False
-    producer = forward.match(_before((_CAST, aten.alias.default), y))
+    producer = forward.match(_before((CAST, aten.alias.default), y))
     return (
         isinstance(producer, Match)
         and producer.kwargs["dims"] == match.kwargs["dims"]
-        and _value(grad).dtype == _value(y).dtype
-        and _order(_value(y)) == _order(_value(match.output_node()))
+        and value(grad).dtype == value(y).dtype
+        and _order(value(y)) == _order(value(match.output_node()))
         and _should_take_over(producer)
     )
 
@@ -180,12 +143,12 @@ def _replace(match: Match, target: Any, *arguments: Any) -> None:
     result: Any = match.output_node()
     if (
         len(result.users) == 1
-        and (cast := next(iter(result.users))).target is _CAST
-        and _value(result).dtype == torch.float32
+        and (cast := next(iter(result.users))).target is CAST
+        and value(result).dtype == torch.float32
     ):
-        result = cast if _value(cast).dtype in FLOAT_DTYPES else result
+        result = cast if value(cast).dtype in FLOAT_DTYPES else result
     with match.graph.inserting_before(result):
-        ours = match.graph.call_function(target, (*arguments, _value(result).dtype))
+        ours = match.graph.call_function(target, (*arguments, value(result).dtype))
     result.replace_all_uses_with(ours, propagate_meta=True)
     if result is not match.output_node():
         match.graph.erase_node(result)

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from inductor_fp8 import config
 from inductor_fp8.device import gpu_of
-from inductor_fp8.formats import FLOAT_DTYPES, FP8_DTYPES
+from inductor_fp8.formats import FLOAT_DTYPES, FP8_DTYPES, SIXTEEN_BITS
 from inductor_fp8.kernels.gemm_plan import FEW_ROWS, has_aligned_rows
 from inductor_fp8.layout import scale_kind
 from inductor_fp8.ops import dequantize
@@ -17,11 +17,10 @@ from inductor_fp8.ops import dequantize
 from . import compat
 from .decisions import accepts
 from .gemm_launch import Gemm, Layer, Scale
-from .gemm_nodes import arguments, scale_of, value
+from .gemm_nodes import scale_of
+from .nodes import CAST, arguments, value
 
 aten = torch.ops.aten
-_CAST = torch.ops.prims.convert_element_type.default
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 
 def _is_transpose(node: Any) -> bool:
@@ -31,7 +30,7 @@ def _is_transpose(node: Any) -> bool:
 def _source(node: Any, is_transposed: bool, dtype: torch.dtype) -> tuple[Any, bool]:
     """What `node` is a cast or a transpose of. Only a rounding to `dtype` or finer may be left out."""
     while isinstance(node, Node) and getattr(value(node), "dtype", None) in (dtype, torch.float32):
-        if node.target is not _CAST and not _is_transpose(node):
+        if node.target is not CAST and not _is_transpose(node):
             break
         node, is_transposed = node.args[0], is_transposed ^ _is_transpose(node)
     return node, is_transposed
@@ -94,7 +93,7 @@ def read(node: Node) -> Gemm | None:
         return None
     bias, x, right = (None, *node.args)[-3:]
     dtype = value(node).dtype
-    if dtype not in _SIXTEEN_BITS or not (layer := _layer(right, bias, dtype)):  # type: ignore[arg-type]
+    if dtype not in SIXTEEN_BITS or not (layer := _layer(right, bias, dtype)):  # type: ignore[arg-type]
         return None
     is_ours = accepts("dequantize and matmul", node, lambda _: _why_not(value(x), layer))
     return Gemm(x, Scale("none"), [layer], dtype) if is_ours else None

@@ -172,3 +172,26 @@ def test_a_long_row_with_a_fused_producer_gives_eager_s_bytes(width):
     heads, gain = (torch.randn(size, device="cuda").bfloat16() for size in ((3, width // 128, 111, 128), (3, 111, 1)))
     for result, expected in zip(torch.compile(layer)(heads, gain), layer(heads, gain), strict=True):
         assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "norm", "recipe"),
+    [
+        ((2, 3, 384), F.layer_norm, {}),
+        ((1, 2176), F.rms_norm, {"dtype": E5M2, "amax_cap": 2.0}),
+        ((37, 4096), F.rms_norm, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_norm_and_its_groups_are_one_kernel(kernel_device, shape, norm, recipe, dynamic):
+    def block(x, residual, gain):
+        normed = norm(x + residual, shape[-1:]) * gain
+        return normed, *fp8.quantize(normed, (1, 128), **recipe)
+
+    x, residual, gain = (torch.randn(size, device=kernel_device).half() for size in (shape, shape, shape[-1:]))
+    gain[5], gain[128:256], gain[-1] = torch.nan, 0, torch.inf
+    torch._dynamo.mark_static(x, x.dim() - 1)
+    (normed, *result), code = compile_and_run(block, x, residual, gain, dynamic=dynamic)
+    assert code.count(".run(") == 1 and "spread_group_scales" in code
+    assert_quantized(result, fp8.quantize(normed, (1, 128), **recipe))

@@ -40,3 +40,19 @@ def quantize_groups(
     scale = scale_for(largest_magnitude(values, 1), CAP, DTYPE)
     tl.store(scales + (cols >> 7), scale, mask & (cols & 127 == 0))
     return encode(values, scale, CAP, DTYPE)
+
+
+@triton.jit
+def spread_group_scales(values: tl.tensor, CAP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Each element's scale, in a tile whose rows are whole groups."""
+    groups = values.reshape(values.numel // 128, 128)
+    return scale_for(largest_magnitude(groups, 1), CAP, DTYPE).broadcast_to(groups.shape).reshape(values.shape)
+
+
+@triton.jit
+def store_group_scales(rows: tl.tensor, spread: tl.tensor, mask: tl.tensor, GROUPS: tl.constexpr) -> None:
+    """`rows` points to each row's first scale."""
+    ROOM: tl.constexpr = spread.shape[-1] // 128
+    scales = tl.max(spread.reshape(spread.shape[:-1] + (ROOM, 128)), -1)
+    groups = tl.arange(0, ROOM) + tl.zeros(scales.shape, tl.int32)
+    tl.store(rows + groups, scales, mask & (groups < GROUPS))

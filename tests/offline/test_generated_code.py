@@ -111,7 +111,7 @@ def gated_block(rows, input_block=(1, -1), weight_block=(1, -1)):
 def test_a_gated_block_is_a_norm_and_two_gemms(rows, blocks):
     code = gated_block(rows, *blocks)
     assert code.count("_gemm(") == 2 and launches(code)[-3].count("_tem_") == 0
-    assert len(launches(code)) == 3 or blocks == ((1, 128), (128, 128)), "torch 2.11 splits a norm from groups"
+    assert len(launches(code)) == 3
     assert code.count("griddepcontrol.wait") == (rows == 16)
     for kernel in offline.compile_kernels(code)[-2:]:
         assert kernel.metadata.shared <= 232448 and offline.machine_code(kernel).count("STL") < 16
