@@ -1,4 +1,4 @@
-"""Seconds for a model's first compiled call, from empty caches, each in a fresh process with one compile thread."""
+"""Seconds for a model's first compiled call, from empty caches, each in a fresh process."""
 
 import multiprocessing
 import os
@@ -27,7 +27,6 @@ def _seconds(name: str, is_converted: bool) -> float:
 
 
 def main() -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with ProcessPoolExecutor(2 * len(models.TUNED), multiprocessing.get_context("spawn")) as pool:
         jobs = {name: [pool.submit(_seconds, name, ours) for ours in (True, False)] for name in models.TUNED}
         times = {name: [job.result() for job in pair] for name, pair in jobs.items()}

@@ -71,10 +71,11 @@ def build(architecture: Callable[[], nn.Module], change: Function = lambda model
     return model if isinstance(model, nn.Sequential) else _LastHiddenState(model)
 
 
-def _torchao(model: nn.Module) -> None:
+def apply_torchao(model: nn.Module, **options: Function) -> None:
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
+    config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    quantize_(model, config, **options)
 
 
 def _candidates(architecture: Callable[[], nn.Module], with_torchao: bool) -> dict[str, Function]:
@@ -85,7 +86,7 @@ def _candidates(architecture: Callable[[], nn.Module], with_torchao: bool) -> di
         "bf16": compiled(build(architecture), takeover=False),
     }
     if with_torchao and has_peer("torchao"):
-        candidates["torchao"] = compiled(build(architecture, _torchao), takeover=False)
+        candidates["torchao"] = compiled(build(architecture, apply_torchao), takeover=False)
     return candidates
 
 

@@ -13,9 +13,12 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--mode", choices=("native", "interpreter", "offline"), default="native")
     parser.addoption("--one-case-each", action="store_true", help="run only the last CPU case of each test function")
+    parser.addoption("--examples", type=int, default=4, help="how many cases each property-based test draws")
+    parser.addoption("--draw-seed", type=int, default=0, help="another seed draws other cases")
 
 
 def pytest_configure(config):
+    os.environ.update(DRAWN_EXAMPLES=str(config.getoption("examples")), DRAWN_SEED=str(config.getoption("draw_seed")))
     mode = config.getoption("mode")
     if mode == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"

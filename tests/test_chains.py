@@ -174,8 +174,9 @@ def test_few_rows_need_no_launch_to_quantize(kernel_device):
 
 def test_gradients_pass_through_a_fused_block(kernel_device):
     block, x = fp8.convert(Block().to(kernel_device)), torch.randn(4, 256, device=kernel_device, requires_grad=True)
-    ours, expected = (torch.autograd.grad(run(x).square().sum(), x)[0] for run in (torch.compile(block), block))
-    assert relative_error(ours, expected) < 2e-3
+    result, code = compile_and_run(block, x)
+    ours, expected = (torch.autograd.grad(y.square().sum(), x)[0] for y in (result, block(x)))
+    assert "_gemm(" in code and relative_error(ours, expected) < 2e-3
 
 
 DEQUANTIZED = {

@@ -62,7 +62,7 @@ def assert_same_model(model, expected):
         assert_same_bits(x, expected_state[key])
 
 
-def assert_same_results(model, theirs):
+def assert_same_results(model, theirs, tolerance=1e-5):
     """Tight for each layer on one input. Through a model, a value that rounds the other way spreads."""
     errors = []
     for name in schemes(model):
@@ -72,7 +72,7 @@ def assert_same_results(model, theirs):
             )
         )
     assert relative_error(logits(model), logits(theirs)) < 0.02
-    assert len(errors) == len(schemes(model)) and max(errors) < 1e-5
+    assert len(errors) == len(schemes(model)) and max(errors) < tolerance
 
 
 def contents(folder):
@@ -167,6 +167,16 @@ def test_fbgemm_loads_and_keeps_its_cap_when_saved(tmp_path):
     assert_same_model(fp8.load_pretrained(tmp_path), model)
     pytest.importorskip("compressed_tensors")
     assert relative_error(logits(load_with_transformers(tmp_path)), logits(convert(source))) < 0.2
+
+
+@pytest.mark.gpu
+def test_fbgemm_computes_what_transformers_does(tmp_path):
+    pytest.importorskip("fbgemm_gpu.experimental.gen_ai")
+    tiny(dtype=torch.bfloat16).save_pretrained(tmp_path)
+    settings = transformers.FbgemmFp8Config(activation_scale_ub=2.0)
+    load_with_transformers(tmp_path, quantization_config=settings, device_map="cuda").save_pretrained(tmp_path)
+    theirs = load_with_transformers(tmp_path, device_map="cuda")
+    assert_same_results(fp8.load_pretrained(tmp_path, device="cuda"), theirs, 5e-3)  # FBGEMM accumulates fast
 
 
 @pytest.mark.native

@@ -186,6 +186,13 @@ def tiny(name):
     if name == "t5":
         config = transformers.T5Config(vocab_size=99, d_model=64, d_kv=16, d_ff=96, num_layers=1, num_heads=4)
         return transformers.T5ForConditionalGeneration(config).eval(), ids | {"decoder_input_ids": ids["input_ids"]}
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    if name == "vit":
+        config = transformers.ViTConfig(**sizes, image_size=32, num_labels=40)
+        return transformers.ViTForImageClassification(config).eval(), {"pixel_values": torch.randn(2, 3, 32, 32)}
+    if name == "qwen2":
+        config = transformers.Qwen2Config(**sizes, num_key_value_heads=2, vocab_size=99, use_cache=False)
+        return transformers.Qwen2ForCausalLM(config).eval(), ids
     config = transformers.GPT2Config(vocab_size=99, n_embd=64, n_layer=1, n_head=4, tie_word_embeddings=False)
     return transformers.GPT2LMHeadModel(config).eval(), ids
 
@@ -199,6 +206,15 @@ def test_transformers_models(device, interface, name, layers):
     expected = model(**inputs).logits
     assert len(converted_names(convert(model))) == layers and type(model.lm_head) is nn.Linear
     assert 0 < relative_error(interface(model)(**inputs, use_cache=False).logits, expected) < FP8_NOISE
+
+
+@pytest.mark.parametrize("name", ["vit", "qwen2"])
+@torch.no_grad()
+def test_converting_adds_no_graph_break(name):
+    model, inputs = tiny(name)
+    traced = torch._dynamo.explain(convert(model))(**inputs)
+    assert traced.graph_count == 1
+    assert traced.graphs[0].code.count("inductor_fp8.linear") == len(converted_names(model)) > 5
 
 
 def test_conv1d_shows_its_weight_as_before():

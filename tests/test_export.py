@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -83,5 +84,8 @@ def test_a_package_runs_without_the_plugin(kind, example, tmp_path):
     module, path = kind().cuda(), str(tmp_path / "package.pt2")
     program = torch.export.export(module, kind.inputs(example, "cuda"), dynamic_shapes=kind.shapes)
     torch._inductor.aoti_compile_and_package(program, package_path=path)
+    with zipfile.ZipFile(path) as package:
+        source = b"".join(package.read(name) for name in package.namelist() if name.endswith(".cpp")).decode()
+    assert kind is Ranking or ("quantize_groups(" in source and "_gemm(" in source)
     inputs = [kind.inputs(size, "cuda") for size in (*SIZES, 70)]
     check_in_a_fresh_process({path: (module, inputs)}, has_plugin=False, tolerance=5e-3)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import recorded
+from support.batches import make_batch, offsets_of
 
 import inductor_fp8 as fp8
 from inductor_fp8.formats import INTEGER_DTYPES
@@ -28,25 +29,6 @@ def test_recorded(device, interface, name):
     if "split_sizes" in arguments:
         arguments["cat_ad_indices"] = list(arguments["cat_ad_indices"].split(arguments.pop("split_sizes").tolist()))
     assert_same_bytes(interface(OPERATORS[name.split("_")[0]])(**arguments), expected)
-
-
-def offsets_of(lengths, dtype=torch.int32):
-    return F.pad(torch.as_tensor(lengths, dtype=torch.int64).cumsum(0), (1, 0)).to(dtype)
-
-
-def make_batch(ads, tables, choices, broadcast=False, dtype=torch.int32):
-    """The three offsets, the source's row count, and the source row of every output row, found slot by slot."""
-    batch = offsets_of(ads, dtype)
-    lengths = torch.tensor(choices)[torch.randint(0, len(choices), (tables * (len(ads) if broadcast else sum(ads)),))]
-    source = offsets_of(lengths, dtype)
-    slots = [
-        tables * request + table if broadcast else tables * int(batch[request]) + table * count + ad
-        for table in range(tables)
-        for request, count in enumerate(ads)
-        for ad in range(count)
-    ]
-    rows = [row for slot in slots for row in range(source[slot], source[slot + 1])]
-    return source, offsets_of(lengths[slots], dtype), batch, int(source[-1]), torch.tensor(rows, dtype=torch.int64)
 
 
 def random_bytes(dtype, *shape):
