@@ -32,7 +32,7 @@ def _candidates(ours: Function, plain: Function, **peers: Function) -> dict[str,
     return {**every_interface(ours), "torch compiled": compiled(plain), **peers}
 
 
-def _quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
+def quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
     plain = functools.partial(quantize.reference, block=block)
 
     def candidates() -> dict[str, Function]:
@@ -45,7 +45,7 @@ def _quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
     return Case(name, lambda: _floats(shape), candidates, lambda x: plain(x)[0], 0.01, moved, host_calls=host_calls)
 
 
-def _dequantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
+def dequantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
     plain = functools.partial(dequantize.reference, block=block)
     return Case(
         f"dequantize {shape[0]}x{shape[1]}, block {block}",
@@ -59,9 +59,9 @@ def _dequantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
 
 
 def throughput() -> Iterator[Case]:
-    for make_case in (_quantize_case, _dequantize_case):
+    for make_case in (quantize_case, dequantize_case):
         yield from (make_case(*case) for case in _CASES)
 
 
 def launch_cost() -> Iterator[Case]:
-    yield from (make_case((16, 256), (1, -1), host_calls=200) for make_case in (_quantize_case, _dequantize_case))
+    yield from (make_case((16, 256), (1, -1), host_calls=200) for make_case in (quantize_case, dequantize_case))

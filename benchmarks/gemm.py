@@ -112,18 +112,14 @@ def _epilogue_candidates(epilogue: Function) -> dict[str, Function]:
     }
 
 
+def epilogue_case(size: Size, name: str) -> Case:
+    make_inputs = functools.partial(_inputs, size, with_other=name == "residual")
+    make_candidates = functools.partial(_epilogue_candidates, EPILOGUES[name])
+    return gemm_case(name, size, make_inputs, make_candidates, _then(_exact, EPILOGUES[name]), 0.005)
+
+
 def epilogues() -> Iterator[Case]:
-    for size in MANY_ROWS:
-        for name, epilogue in EPILOGUES.items():
-            make_inputs = functools.partial(_inputs, size, with_other=name == "residual")
-            yield gemm_case(
-                name,
-                size,
-                make_inputs,
-                functools.partial(_epilogue_candidates, epilogue),
-                _then(_exact, epilogue),
-                0.005,
-            )
+    yield from (epilogue_case(size, name) for size in MANY_ROWS for name in EPILOGUES)
 
 
 def _per_tensor_inputs(size: Size) -> tuple[Any, ...]:

@@ -131,7 +131,7 @@ def reorder_case(
     return Case(name, inputs, candidates, expected, 0, (count + total) * dtype.itemsize, **options)
 
 
-def _bias_case(shape: Shape, dim: int, skipped: int = 0, **options: Any) -> Case:
+def bias_case(shape: Shape, dim: int, skipped: int = 0, **options: Any) -> Case:
     def inputs() -> tuple[Tensor, Tensor]:
         x = torch.randn(shape, device="cuda", dtype=FP16)[..., skipped:]
         return x, torch.randn(x.shape[dim], device="cuda", dtype=FP16)
@@ -162,10 +162,10 @@ def reorders_on_cpu() -> list[Case]:
 
 def bias() -> list[Case]:
     return [
-        _bias_case((16384, 4096), 1),
-        _bias_case((16384, 1001), 1),
-        _bias_case((64, 256, 55, 55), 1),
-        _bias_case((16384, 4097), 1, 1),
+        bias_case((16384, 4096), 1),
+        bias_case((16384, 1001), 1),
+        bias_case((64, 256, 55, 55), 1),
+        bias_case((16384, 4097), 1, 1),
     ]
 
 
@@ -173,5 +173,5 @@ def launch_cost() -> list[Case]:
     return [
         *packed_cases((4096,), 256, FP32, host_calls=200),
         reorder_case(2, 4, 8, 5, torch.int64, "", host_calls=200),
-        _bias_case((16, 256), 1, host_calls=200),
+        bias_case((16, 256), 1, host_calls=200),
     ]

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from .suites import SUITES
 
 COLUMNS = ["suite", "case", "candidate", "microseconds"]
+_PAR = 0.97
 _CHARTED = {"many-rows": "_scaled_mm", "epilogues": "stock compiled", "few-rows": "_scaled_mm", "softmax": "torch"}
 
 
@@ -19,14 +20,31 @@ def _times(results: pd.DataFrame, suite: str) -> pd.DataFrame:
 
 
 def _speeds(times: pd.DataFrame, suite: str) -> dict[str, pd.Series]:
-    times = times.assign(torch=times.filter(like="torch ").min(axis="columns"))
+    best = {"torch": times.filter(like="torch "), "the best peer": times.filter(regex="^(?!ours)")}
+    times = times.assign(**{name: columns.min(axis="columns") for name, columns in best.items()})
     peers = [peer for peer in SUITES[suite].peers if peer in times]
     return {peer: times[peer] / times[list(SUITES[suite].ours)].max(axis="columns") for peer in peers}
+
+
+def _distribution(times: pd.DataFrame, suite: str) -> str:
+    """Of each operator's speeds, and then every loss."""
+    (speeds,) = _speeds(times, suite).values()
+    summary = {"cases": "size", "worst": "min", "median": "median", "geometric mean": geometric_mean, "best": "max"}
+    summary[f"under {_PAR}"] = lambda ratios: (ratios < _PAR).sum()
+    groups = (speeds.groupby(key, sort=False) for key in (lambda case: case.partition(":")[0], lambda case: "all"))
+    rows = pd.concat(group.agg(**summary) for group in groups).rename_axis("operator")
+    losses = times.filter(like="ours").assign(
+        **{"best peer": times.filter(regex="^(?!ours)").min(axis="columns"), "speed": speeds}
+    )
+    tables = (rows, losses[speeds < _PAR].sort_values("speed"))
+    return "\n\n".join(x.round(2).astype(object).fillna("").to_markdown() for x in tables)
 
 
 def table(results: pd.DataFrame, suite: str) -> str:
     """Microseconds, and then each peer's time over ours."""
     times = _times(results, suite)
+    if suite == "sweep":
+        return _distribution(times, suite)
     cells = times.map("{:.1f}".format)
     for peer, ratios in _speeds(times, suite).items():
         cells[f"vs {peer}"] = ratios.map("{:.2f}x".format)

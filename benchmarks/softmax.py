@@ -64,13 +64,14 @@ def _beside_torch(stock: Function) -> dict[str, Function]:
     return {"ours compiled": compiled(stock), "torch eager": stock, "torch compiled": compiled(stock, takeover=False)}
 
 
-def _forward_case(shape: tuple[int, ...], dim: int, dtype: torch.dtype, **options: Any) -> Case:
-    ours = functools.partial(fp8.softmax, dim=dim)
+def forward_case(shape: tuple[int, ...], dim: int, dtype: torch.dtype, is_log: bool = False, **options: Any) -> Case:
+    name = "log_softmax" if is_log else "softmax"
+    ours, stock = (functools.partial(getattr(library, name), dim=dim) for library in (fp8, torch))
     return Case(
-        f"softmax {_name(shape, dim, dtype)}",
+        f"{name} {_name(shape, dim, dtype)}",
         lambda: (_random(shape, dtype),),
-        lambda: {"ours eager": ours, "ours exported": exported(ours)} | _beside_torch(lambda x: x.softmax(dim)),
-        lambda x: _exact(x, dim).to(dtype),
+        lambda: {"ours eager": ours, "ours exported": exported(ours)} | _beside_torch(stock),
+        lambda x: (_exact(x, dim).log() if is_log else _exact(x, dim)).to(dtype),
         0.002,
         2 * math.prod(shape) * dtype.itemsize,
         **options,
@@ -78,10 +79,10 @@ def _forward_case(shape: tuple[int, ...], dim: int, dtype: torch.dtype, **option
 
 
 def forward(problems: list[Problem]) -> Iterator[Case]:
-    yield from (_forward_case(*problem) for problem in problems)
+    yield from (forward_case(*problem) for problem in problems)
 
 
-def _backward_case(shape: tuple[int, ...], dim: int, dtype: torch.dtype) -> Case:
+def backward_case(shape: tuple[int, ...], dim: int, dtype: torch.dtype) -> Case:
     def stock(grad: Tensor, y: Tensor) -> Tensor:
         return torch._softmax_backward_data(grad, y, dim, dtype)
 
@@ -100,7 +101,7 @@ def _backward_case(shape: tuple[int, ...], dim: int, dtype: torch.dtype) -> Case
 
 
 def backward() -> Iterator[Case]:
-    yield from (_backward_case(*problem) for problem in LISTED if math.prod(problem[0]) >= 1 << 24)
+    yield from (backward_case(*problem) for problem in LISTED if math.prod(problem[0]) >= 1 << 24)
 
 
 def _in_context(
@@ -168,4 +169,4 @@ def in_context() -> Iterator[Case]:
 
 
 def launch_cost() -> list[Case]:
-    return [_forward_case((16, 256), 1, BF16, host_calls=200)]
+    return [forward_case((16, 256), 1, BF16, host_calls=200)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from . import conversion, gemm, models, ranking, schemes, softmax
+from . import conversion, gemm, models, ranking, schemes, softmax, sweep
 from .case import Case
 
 
@@ -69,6 +69,7 @@ SUITES = {
     "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
     "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),
     "launch": Suite(lambda: [case for part in (gemm, conversion, ranking, softmax) for case in part.launch_cost()], ()),
+    "sweep": Suite(lambda: sweep.cases(seed=1), ("the best peer",), _BOTH),
     "models": Suite(lambda: models.cases(models.TUNED), ("bf16", "torchao")),
     "models-untuned": Suite(lambda: models.cases(models.UNTUNED), ("bf16",)),
     "models-packaged": Suite(lambda: models.cases(models.PACKAGED), ("ours compiled",), ("ours packaged",)),

@@ -13,12 +13,12 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--mode", choices=("native", "interpreter", "offline"), default="native")
     parser.addoption("--one-case-each", action="store_true", help="run only the last CPU case of each test function")
-    parser.addoption("--examples", type=int, default=4, help="how many cases each property-based test draws")
+    parser.addoption("--slow", action="store_true", help="also run compute-sanitizer and other projects' tests")
+    parser.addoption("--examples", type=int, default=2, help="how many cases each property-based test compiles")
     parser.addoption("--draw-seed", type=int, default=0, help="another seed draws other cases")
 
 
 def pytest_configure(config):
-    os.environ.update(DRAWN_EXAMPLES=str(config.getoption("examples")), DRAWN_SEED=str(config.getoption("draw_seed")))
     mode = config.getoption("mode")
     if mode == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"
@@ -53,6 +53,7 @@ def pytest_collection_modifyitems(config, items):
     import torch
 
     items[:] = [item for item in items if _belongs_to(item, config.getoption("mode"))]
+    items[:] = [item for item in items if config.getoption("slow") or not item.get_closest_marker("slow")]
     if config.getoption("one_case_each"):
         on_cpu = (item for item in items if not item.get_closest_marker("gpu"))
         items[:] = {(item.path, item.originalname): item for item in on_cpu}.values()

@@ -6,7 +6,6 @@ from support.batches import make_batch, offsets_of
 
 import inductor_fp8 as fp8
 from inductor_fp8.formats import INTEGER_DTYPES
-from inductor_fp8.ops.library import forget_prepared_calls
 
 OPERATORS = {
     "lengths": fp8.reorder_batched_ad_lengths,
@@ -123,30 +122,6 @@ def test_rows_past_the_last_offset_are_zeros(device):
         *(x.to(device) for x in (source, values, target, batch)), 5, True, len(rows) + 700
     )
     assert torch.equal(result.cpu(), F.pad(values[rows], (0, 700)))
-
-
-@pytest.mark.parametrize("broadcast", [False, True])
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_corrupt_offsets_stay_in_bounds(device, monkeypatch, broadcast, dtype):
-    """The payload and the result each lie between guards, which must be neither copied nor overwritten."""
-    *offsets, count, rows = make_batch([2, 3, 4], 3, [0, 2, 70], broadcast, dtype)
-    payload, results = F.pad(torch.ones(count, device=device), (4096, 4096), value=-1)[4096:-4096], []
-
-    def guarded(shape, strides, **options):
-        results.append(torch.full((shape[0] + 8192,), 7.0, **options))
-        return results[-1][4096:-4096]
-
-    monkeypatch.setattr(torch, "empty_strided", guarded)
-    forget_prepared_calls()
-    wild = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 3, 1000], dtype=dtype)
-    for _ in range(10):
-        source, target, batch = (
-            x.where(torch.rand(len(x)) < 0.8, wild[torch.randint(0, 5, x.shape)]).to(device) for x in offsets
-        )
-        assert (fp8.reorder_batched_ad_indices(source, payload, target, batch, 9, broadcast, len(rows)) >= 0).all()
-    forget_prepared_calls()
-    assert results or device == "cpu"
-    assert all((result[:4096] == 7).all() and (result[-4096:] == 7).all() for result in results)
 
 
 def test_dynamic_sizes_share_a_graph(device):

@@ -73,6 +73,35 @@ def _patch_interpreter():
     )
 
 
+def _reduce_in_pairs(self, tensors):
+    """The interpreter's own calls the combining function once for each element."""
+    axis = self.axis or 0
+    arrays = [x.handle.data.ravel() if self.axis is None else x.handle.data for x in tensors]
+    while arrays[0].shape[axis] > 1:
+        halves = (x.take(range(first, x.shape[axis], 2), axis) for first in (0, 1) for x in arrays)
+        combined = self.combine_fn.fn(
+            *(self.to_tensor(half, x.dtype) for half, x in zip(halves, tensors * 2, strict=True))
+        )
+        arrays = [x.handle.data for x in (combined if isinstance(combined, tuple) else (combined,))]
+    arrays = [x if self.keep_dims else x.squeeze(axis) for x in arrays]
+    return [self.to_tensor(array, x.dtype) for array, x in zip(arrays, tensors, strict=True)]
+
+
+def _speed_up_interpreter():
+    """It would patch the whole language again for every call of a device function."""
+    patch, restore, patched = interpreter._patch_lang, interpreter._LangPatchScope.restore, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return interpreter._LangPatchScope()
+        patched.add(function.__module__)
+        return patch(function)
+
+    interpreter._patch_lang = patch_once
+    interpreter._LangPatchScope.restore = lambda scope: patched.clear() or restore(scope)
+    interpreter.ReduceOps.generic_reduce = _reduce_in_pairs
+
+
 def _patch_inductor():
     from torch._functorch import config as functorch_config
     from torch._inductor import config, graph
@@ -100,6 +129,7 @@ def install():
     assert triton.knobs.runtime.interpret
     offline.install_driver()
     _patch_interpreter()
+    _speed_up_interpreter()
     _patch_inductor()
 
     from inductor_fp8 import device

@@ -56,7 +56,7 @@ def relative_error(result, expected):
 
 def compile_and_run(function, *args, **options):
     """The compiled function's result, and the source that Inductor generated for it."""
-    result, sources = run_and_get_code(torch.compile(function, fullgraph=True, **options), *args)
+    result, sources = run_and_get_code(torch.compile(function, **{"fullgraph": True} | options), *args)
     return result, "\n".join(sources)
 
 
