@@ -1,10 +1,14 @@
 """The benchmarks, by the name of their table in `docs/performance.md`."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from inductor_fp8.ops.library import forget_prepared_calls
+
 from . import conversion, gemm, models, ranking, schemes, softmax, sweep
-from .case import Case
+from .case import Case, Function
 
 
 class Suite(NamedTuple):
@@ -16,6 +20,21 @@ class Suite(NamedTuple):
 
 
 _BOTH = ("ours eager", "ours compiled")
+
+
+def _with_a_new_size(case: Case) -> dict[str, Function]:
+    candidates = case.make_candidates()
+
+    def unprepared(*inputs: object) -> object:
+        forget_prepared_calls()
+        return candidates["ours eager"](*inputs)
+
+    return candidates | {"ours, new size": unprepared}
+
+
+def _launch_cost() -> list[Case]:
+    cases = (case for part in (gemm, conversion, ranking, softmax) for case in part.launch_cost())
+    return [dataclasses.replace(case, make_candidates=functools.partial(_with_a_new_size, case)) for case in cases]
 
 
 SUITES = {
@@ -68,7 +87,7 @@ SUITES = {
     "softmax-small": Suite(lambda: softmax.forward(softmax.drawn_problems(4, 8, 0.25e6, 32e6)), ("torch",), _BOTH),
     "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
     "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),
-    "launch": Suite(lambda: [case for part in (gemm, conversion, ranking, softmax) for case in part.launch_cost()], ()),
+    "launch": Suite(_launch_cost, ()),
     "sweep": Suite(lambda: sweep.cases(seed=1), ("the best peer",), _BOTH),
     "models": Suite(lambda: models.cases(models.TUNED), ("bf16", "torchao")),
     "models-untuned": Suite(lambda: models.cases(models.UNTUNED), ("bf16",)),

@@ -16,8 +16,7 @@ from .case import Case, Function
 
 _ROTATED_BYTES = 200e6  # four times the L2
 _BYTES_A_GRAPH = 1.5e9  # long enough that starting the graph does not count
-_MICROSECONDS_A_GRAPH = 50e3  # at most, for a very slow peer
-_ROUNDS = 5
+_MICROSECONDS_A_GRAPH = 10e3  # at most, for a very slow peer
 FP8_FLOPS = 1979e12  # an H100 SXM's datasheet figure, dense
 
 
@@ -70,9 +69,9 @@ def _capture(candidate: Function, calls: list[tuple[Any, ...]], pool: Any, strea
     return graph
 
 
-def _replay(graph: torch.cuda.CUDAGraph, calls: int) -> float:
+def _replay(graph: torch.cuda.CUDAGraph, calls: int, rest: float) -> float:
     torch.cuda.synchronize()
-    time.sleep(0.005)  # the card throttles under long GEMMs; each candidate starts equally rested
+    time.sleep(rest)
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
     torch.cuda._sleep(500_000)  # hides the graph's launch
     start.record()
@@ -84,6 +83,7 @@ def _replay(graph: torch.cuda.CUDAGraph, calls: int) -> float:
 
 def measure(case: Case, candidates: dict[str, Function]) -> dict[str, float]:
     """The median microseconds for a call, of each candidate, taking turns."""
+    is_heavy = case.flops > 1e10 or case.moved_bytes >= 1 << 30  # the card throttles, so each candidate gets a rest
     if case.host_calls:
         inputs = case.make_inputs()
         timers = {
@@ -97,8 +97,9 @@ def measure(case: Case, candidates: dict[str, Function]) -> dict[str, float]:
         timers = {}
         for name, candidate in candidates.items():
             own_calls = calls[: max(1, int(_MICROSECONDS_A_GRAPH / _on_host(candidate, sets[0], 1)))]
-            timers[name] = functools.partial(_replay, _capture(candidate, own_calls, pool, stream), len(own_calls))
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
+            graph = _capture(candidate, own_calls, pool, stream)
+            timers[name] = functools.partial(_replay, graph, len(own_calls), 0.005 * is_heavy)
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(5 if is_heavy else 11)]
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 

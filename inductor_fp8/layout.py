@@ -154,6 +154,7 @@ def map_blocks(function: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, sca
     scale = scale.reshape(down, across)
     for dim, (size, step) in enumerate(zip(matrix.shape, block, strict=True)):
         if step not in (1, WHOLE):
-            # Not a broadcast and a slice: Inductor's CPU backend miscompiles that for partial blocks.
-            scale = scale.index_select(dim, torch.arange(size, device=scale.device) // step)
+            # Inductor's CPU backend splits a loop at a floor division in an index, and then drops the partial block.
+            mode = "trunc" if scale.is_cpu else "floor"
+            scale = scale.index_select(dim, torch.arange(size, device=scale.device).div(step, rounding_mode=mode))
     return function(matrix, scale)

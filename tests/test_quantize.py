@@ -39,6 +39,7 @@ CASES = [
     ((129, 300), (-1, -1), torch.float32, E4M3),
     ((2, 3, 640), (1, 128), torch.bfloat16, E4M3),
     ((7, 576), (1, 128), torch.bfloat16, E4M3),
+    ((1, 144), (1, 128), torch.float32, E4M3),
     ((2, 100, 300), (128, 128), torch.bfloat16, E5M2),
     ((40, 24), (-1, 1), torch.float32, E4M3),
     ((10, 21), (3, 5), torch.float16, E4M3),

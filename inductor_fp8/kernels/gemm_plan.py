@@ -3,6 +3,7 @@
 The costs are in microseconds, fitted to an H100.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -268,6 +269,7 @@ def _suits_hopper(problem: Problem) -> bool:
     return problem.a_dtype.itemsize == 1 and problem.b_group_rows % 128 == 0
 
 
+@functools.lru_cache(4096)
 def _plan_with_cost(problem: Problem, gpu: Gpu) -> tuple[Config, float]:
     few_rows = _plan_few_rows(problem, gpu)
     cost = _few_rows_cost(few_rows, problem, gpu)
@@ -282,7 +284,10 @@ def _plan_with_cost(problem: Problem, gpu: Gpu) -> tuple[Config, float]:
 def plan(problem: Problem, gpu: Gpu) -> Config:
     if not _can_tune(problem, gpu):
         return portable_config(PORTABLE_TILES[0 if problem.m <= 32 else 1 if problem.m <= 512 else 2], problem, gpu)
-    return _plan_with_cost(problem, gpu)[0]
+    # Comparing the tiles takes longer than a small GEMM runs, so row counts that fill the same tiles share a plan.
+    step = 8 if problem.m <= FEW_ROWS else 16 if problem.m <= 1024 else 128
+    typical_rows = problem.m // step * step + step // 2 * (problem.m % step != 0)
+    return _plan_with_cost(problem._replace(m=typical_rows), gpu)[0]
 
 
 def cost(problem: Problem, gpu: Gpu) -> float:

@@ -47,7 +47,7 @@ def sizes(most):
 def shapes(draw, elements):
     shape = []
     for _ in range(draw(st.integers(1, 4))):
-        shape.insert(0, draw(sizes(max(1, elements // max(1, math.prod(shape))))))
+        shape.insert(0, draw(sizes(max(1, elements // math.prod(filter(None, shape))))))
     return tuple(draw(st.permutations(shape)))
 
 
