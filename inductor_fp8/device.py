@@ -20,6 +20,10 @@ class Gpu(NamedTuple):
         """Whether it has programmatic dependent launch."""
         return self.capability >= (9, 0)
 
+    def should_overlap(self, programs: int, moved_bytes: int = 0) -> bool:
+        """An overlapped launch starts a program every 1.2 ns at best, in which DRAM moves about 4 KB."""
+        return self.can_overlap_launches and programs <= 2048 + moved_bytes // 4096
+
     @property
     def has_fp8(self) -> bool:
         """Whether the hardware, and so Triton, has the FP8 types."""

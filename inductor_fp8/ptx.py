@@ -39,11 +39,10 @@ _WIDEN_PAIR = (
     " cvt.rn.f16x2.e4m3x2 halves, {0}; mov.b32 {{low, high}}, halves; cvt.f32.f16 first, low;"
     " cvt.f32.f16 second, high; prmt.b32 {1}, first, second, 0x7632;"
 )
+_REGISTERS = "{ .reg .b16 front, back, low, high; .reg .b32 halves, first, second;"
+TWO_E4M3_TO_BF16 = _REGISTERS + _WIDEN_PAIR.format("$1", "$0") + " }"
 FOUR_E4M3_TO_BF16 = (
-    "{ .reg .b16 front, back, low, high; .reg .b32 halves, first, second; mov.b32 {front, back}, $2;"
-    + _WIDEN_PAIR.format("front", "$0")
-    + _WIDEN_PAIR.format("back", "$1")
-    + " }"
+    f"{_REGISTERS} mov.b32 {{front, back}}, $2;{_WIDEN_PAIR.format('front', '$0')}{_WIDEN_PAIR.format('back', '$1')} }}"
 )
 """Triton's own converts each fp16 to bf16 on the slow unit that also computes exponentials."""
 

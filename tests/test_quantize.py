@@ -178,16 +178,16 @@ def test_a_long_row_with_a_fused_producer_gives_eager_s_bytes(width):
 @pytest.mark.parametrize(
     ("shape", "norm", "recipe"),
     [
-        ((2, 3, 384), F.layer_norm, {}),
-        ((1, 2176), F.rms_norm, {"dtype": E5M2, "amax_cap": 2.0}),
-        ((37, 4096), F.rms_norm, {}),
+        ((2, 3, 384), "layer_norm", {}),
+        ((1, 2176), "rms_norm", {"dtype": E5M2, "amax_cap": 2.0}),
+        ((37, 4096), "rms_norm", {}),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("dynamic", [True, False])
 def test_a_norm_and_its_groups_are_one_kernel(kernel_device, shape, norm, recipe, dynamic):
     def block(x, residual, gain):
-        normed = norm(x + residual, shape[-1:]) * gain
+        normed = getattr(F, norm)(x + residual, shape[-1:]) * gain
         return normed, *fp8.quantize(normed, (1, 128), **recipe)
 
     x, residual, gain = (torch.randn(size, device=kernel_device).half() for size in (shape, shape, shape[-1:]))

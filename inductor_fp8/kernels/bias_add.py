@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..layout import ceil_div, fold, memory_order
 from .indexing import offset_of
-from .launch import Launch
+from .intrinsics import take_turn
+from .launch import launch_in_turn
 
 _BLOCK = 2048
 
@@ -31,7 +32,9 @@ def _bias_add(
     bias_strides: tl.tuple,
     count: tl.tensor,
     BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     first = tl.program_id(0).to(count.dtype) * BLOCK
     # Unsigned division is cheaper.
     index = (first + tl.arange(0, BLOCK)).to(tl.uint32 if count.dtype == tl.int32 else tl.uint64)
@@ -49,7 +52,7 @@ def prepare_bias_add(x: Tensor, spread_bias: Tensor) -> Callable[..., Tensor]:
     for operand in (x.permute(order), spread_bias.permute(order)):
         sizes, strides = fold(operand.shape, operand.stride())
         arguments += [sizes[1:], tuple(stride or tl.constexpr(0) for stride in strides)]
-    launch = Launch(_bias_add, ceil_div(x.numel(), _BLOCK), (*arguments, x.numel(), _BLOCK), x.device, num_warps=4)
+    launch = launch_in_turn(_bias_add, ceil_div(x.numel(), _BLOCK), (*arguments, x.numel(), _BLOCK), x.device)
 
     def add(x: Tensor, bias: Tensor, *_: object) -> Tensor:
         out = torch.empty_like(x)

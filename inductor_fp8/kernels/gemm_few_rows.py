@@ -134,7 +134,10 @@ def few_rows_gemm(
     rows, cols = down * BLOCK_M + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)
     a_rows, a_starts = _stack(down * BLOCK_M, BLOCK_M, SLICES, APART)
     b_rows, b_starts = _stack(first_weight, BLOCK_N, SLICES, APART)
-    a_stack = a_rows, a_starts, a_rows < M
+    if BLOCK_M > 64:  # sixteen masks would be computed anew in each step, so the rows past the end repeat the first
+        a_stack = a_rows % M, a_starts, tl.full(a_rows.shape, True, tl.int1)
+    else:
+        a_stack = a_rows, a_starts, a_rows < M
     b_stack = tl.minimum(b_rows, width - 1), b_starts, tl.full(b_rows.shape, True, tl.int1)  # the last row repeats
     by_column: tl.tuple = ()
     totals: tl.tuple = ()
@@ -158,7 +161,7 @@ def few_rows_gemm(
         for part in tl.static_range(PARTS):
             weights = _load_slices((pick(b[0], layer + part), b[1]), b_stack, (k, K), HAS_TAIL)
             if A_SCALE == "none":
-                weights = widen_fp8(weights, inputs.dtype)
+                weights = widen_fp8(weights, inputs.dtype, 4 if APART else 2)
             if A_SCALE == "group" or A_SCALE == "own group" or scaling[1][0] == "group":
                 partial = tl.dot(weights, inputs, max_num_imprecise_acc=128)
                 if A_SCALE == "group":

@@ -8,7 +8,8 @@ from .. import ptx
 
 _EXACT_QUOTIENT, _EXACT_RECIPROCAL = tl.constexpr(ptx.EXACT_QUOTIENT), tl.constexpr(ptx.EXACT_RECIPROCAL)
 _ROUND_TO_E4M3, _ROUND_TO_E5M2 = tl.constexpr(ptx.ROUND_TO_E4M3), tl.constexpr(ptx.ROUND_TO_E5M2)
-_FAST_RECIPROCAL, _FOUR_E4M3_TO_BF16 = tl.constexpr(ptx.FAST_RECIPROCAL), tl.constexpr(ptx.FOUR_E4M3_TO_BF16)
+_TWO_E4M3_TO_BF16, _FOUR_E4M3_TO_BF16 = tl.constexpr(ptx.TWO_E4M3_TO_BF16), tl.constexpr(ptx.FOUR_E4M3_TO_BF16)
+_FAST_RECIPROCAL = tl.constexpr(ptx.FAST_RECIPROCAL)
 _QUOTIENT_WITHIN_RANGE, _ROUND_TO_BF16 = tl.constexpr(ptx.QUOTIENT_WITHIN_RANGE), tl.constexpr(ptx.ROUND_TO_BF16)
 
 
@@ -22,6 +23,14 @@ def wait_for_previous_kernel() -> None:
 @triton.jit
 def let_next_kernel_start() -> None:
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def take_turn(OVERLAPS: tl.constexpr) -> None:
+    """The first line of a kernel that may be launched to overlap."""
+    if OVERLAPS:
+        wait_for_previous_kernel()
+        let_next_kernel_start()
 
 
 @triton.jit
@@ -76,9 +85,13 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen_fp8(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def widen_fp8(x: tl.tensor, DTYPE: tl.constexpr, TOGETHER: tl.constexpr = 4) -> tl.tensor:
+    """TOGETHER is how many values a load leaves in one register. Regrouping them costs more than widening."""
     if x.dtype.is_fp8e4nv() and DTYPE.is_bf16():
-        x = tl.inline_asm_elementwise(_FOUR_E4M3_TO_BF16, "=r,=r,r", [x], tl.bfloat16, is_pure=True, pack=4)
+        if TOGETHER == 2:
+            x = tl.inline_asm_elementwise(_TWO_E4M3_TO_BF16, "=r,h", [x], tl.bfloat16, is_pure=True, pack=2)
+        else:
+            x = tl.inline_asm_elementwise(_FOUR_E4M3_TO_BF16, "=r,=r,r", [x], tl.bfloat16, is_pure=True, pack=4)
     return x.to(DTYPE)
 
 

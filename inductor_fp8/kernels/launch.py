@@ -8,6 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from ..device import gpu_of
+
 
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] = ()
@@ -41,6 +43,14 @@ class Launch:
         addresses = [x.data_ptr() if isinstance(x, Tensor) else x for x in tensors]
         where = (*self._grid, self._current_stream(self._index), compiled.function, compiled.packed_metadata)
         compiled.run(*where, None, None, None, *addresses, *self._arguments)  # no launch metadata or hooks
+
+
+def launch_in_turn(
+    kernel: Any, programs: int, arguments: Sequence[Any], device: torch.device, warps: int = 4
+) -> Launch:
+    """For a kernel whose last argument goes to `take_turn`."""
+    overlaps = (gpu := gpu_of(device)) is not None and gpu.should_overlap(programs)
+    return Launch(kernel, programs, (*arguments, overlaps), device, num_warps=warps, launch_pdl=overlaps)
 
 
 class Estimates(NamedTuple):

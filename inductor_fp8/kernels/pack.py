@@ -12,9 +12,10 @@ from ..layout import ceil_div, common_unit, matrix_shape, power_of_two, row_layo
 from ..packed_format import AMAX_OFFSET, Buckets, Hfp8, extra_skip, raises_tiny_amax
 from . import packed_plan
 from .indexing import index_dtype, offset_of
-from .intrinsics import cast_to_fp8
+from .intrinsics import cast_to_fp8, take_turn
 from .launch import Call, Estimates, allocator
 from .peers import make_mailboxes, post, wait_for
+from .quantize_math import largest_magnitude
 
 _AMAX_OFFSET = tl.constexpr(AMAX_OFFSET)
 _MOST_PIECES = tl.constexpr(packed_plan.MOST_PIECES)
@@ -38,18 +39,12 @@ def _load(source: tl.tuple, first: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _amax_bits(values: tl.tensor) -> tl.tensor:
-    """Compared as integers, NaN is the largest magnitude and so survives the maximum."""
-    return tl.max(tl.abs(values.to(tl.float32)).to(tl.int32, bitcast=True), 1)
-
-
-@triton.jit
 def _amax_of_pieces(
     source: tl.tuple, first: tl.tensor, step: tl.tensor, size: tl.tensor, COLS: tl.constexpr
 ) -> tl.tensor:
     amax = tl.zeros(source[0].shape, tl.int32)
     for start in range(first * COLS, size, step * COLS):
-        amax = tl.maximum(amax, _amax_bits(_load(source, start, COLS)))
+        amax = tl.maximum(amax, largest_magnitude(_load(source, start, COLS), 1, False))
     return amax
 
 
@@ -72,7 +67,7 @@ def _pack_piece(
     if HAS_PARTIALS:
         amax = tl.max(tl.load(partials + tl.arange(0, PEERS)), 0, keep_dims=True)
     else:
-        amax = _amax_bits(values)
+        amax = largest_magnitude(values, 1, False)
         if PEERS > 1:
             post((partials + piece,), (tl.max(amax, 0),))
             pieces = tl.arange(0, _MOST_PIECES)
@@ -119,9 +114,11 @@ def _pack(
     COLS: tl.constexpr,
     PEERS: tl.constexpr,
     PHASE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """A bucket wider than COLS is shared by several programs. PHASE "all" has them exchange their maxima as they go.
     For more than PEERS pieces there are two launches: "amax", with PEERS programs for each bucket, and "encode"."""
+    take_turn(OVERLAPS)
     size = tl.cast(size_units, INDEX) * SIZE_UNIT
     pieces = PEERS if PEERS == 1 or PHASE == "amax" else tl.cdiv(size, COLS).to(tl.int32)
     tile, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
@@ -179,7 +176,10 @@ def plan_calls(
     programs = tile.programs(count, buckets.size)
     is_one_pass = has_fixed_size and pieces <= min(peers, 2 * gpu.multiprocessors)
     phases = {"all": programs} if is_one_pass else {"amax": count * peers, "encode": programs}
-    calls = [Call(_pack, programs, (*arguments, phase), tile.warps) for phase, programs in phases.items()]
+    overlaps = peers == 1 and gpu.should_overlap(estimates.typical(programs))  # peers must all find room at once
+    calls = [
+        Call(_pack, programs, (*arguments, phase, overlaps), tile.warps, overlaps) for phase, programs in phases.items()
+    ]
     return calls, count * peers if peers > 1 else None
 
 

@@ -22,8 +22,8 @@ from ..layout import (
     scale_shape,
 )
 from .indexing import offset_of
-from .intrinsics import cast_to_fp8, divide_exactly
-from .launch import Launch, allocator
+from .intrinsics import cast_to_fp8, divide_exactly, take_turn
+from .launch import allocator, launch_in_turn
 from .quantize_math import encode, largest_magnitude, scale_for
 from .quantize_plan import block_extent, plan_elementwise, plan_one_pass
 
@@ -48,7 +48,9 @@ def _quantize_blocks(
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     K, block_cols = k_units * UNIT, block_col_units * UNIT
     # In the type of `count`: a 64-bit division is slow, and is only needed past 2^31 blocks.
     blocks = tl.program_id(0).to(count.dtype) * BLOCKS + tl.arange(0, BLOCKS)
@@ -64,8 +66,9 @@ def _quantize_blocks(
 
 @triton.jit(do_not_specialize=["count"])
 def _scales_from_amaxes(
-    amax: tl.tensor, scale: tl.tensor, count: tl.tensor, CAP: tl.constexpr, DTYPE: tl.constexpr
+    amax: tl.tensor, scale: tl.tensor, count: tl.tensor, CAP: tl.constexpr, DTYPE: tl.constexpr, OVERLAPS: tl.constexpr
 ) -> None:
+    take_turn(OVERLAPS)
     index = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     amaxes = tl.load(amax + index, index < count).to(tl.float32)
     tl.store(scale + index, scale_for(amaxes.to(tl.int32, bitcast=True), CAP, DTYPE), index < count)
@@ -95,8 +98,10 @@ def _apply_scales(
     ROWS: tl.constexpr,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Divide by the scales if `target` is FP8, and multiply by them if `source` is."""
+    take_turn(OVERLAPS)
     K = k_units * UNIT
     across = tl.cdiv(K, RUNS * RUN)
     rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
@@ -124,10 +129,10 @@ def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: tor
     shape, device, (m, k) = source.shape, source.device, matrix_shape(source.shape)
     block = PER_TENSOR if is_single(scale) else block
     scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))
-    config = plan_elementwise(k, block)
+    config = plan_elementwise(m, k, block)
     programs = ceil_div(m, config.rows) * ceil_div(k, config.runs * config.run)
     arguments = (*_matrix_arguments(source), *scale_layout, *block, *config)
-    launch = Launch(_apply_scales, programs, arguments, device, num_warps=4)
+    launch = launch_in_turn(_apply_scales, programs, arguments, device)
     new_target = allocator(shape, dtype, device)
 
     def apply(source: Tensor, scale: Tensor, *_: object) -> Tensor:
@@ -151,12 +156,12 @@ def prepare_quantize(
     if config := plan_one_pass(m, k, block):
         rows, cols = block_extent(m, k, block)
         *matrix, unit = _matrix_arguments(x, cols)
-        arguments = (*matrix, unit, rows, cols // unit, across, *recipe, *config)
-        launch = Launch(
-            _quantize_blocks, ceil_div(down * across, config.blocks), arguments, device, num_warps=config.warps
+        arguments = (*matrix, unit, rows, cols // unit, across, *recipe, *config[:3])
+        launch = launch_in_turn(
+            _quantize_blocks, ceil_div(down * across, config.blocks), arguments, device, config.warps
         )
     else:
-        launch = Launch(_scales_from_amaxes, ceil_div(down * across, 128), recipe, device)
+        launch = launch_in_turn(_scales_from_amaxes, ceil_div(down * across, 128), recipe, device)
         apply = prepare_apply_scales(x, torch.empty(scales, device="meta"), block, dtype)
     new_q, new_scale = allocator(shape, dtype, device), allocator(scales, torch.float32, device)
 

@@ -10,9 +10,9 @@ _MIN_AMAX = tl.constexpr(MIN_AMAX)
 
 
 @triton.jit
-def largest_magnitude(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def largest_magnitude(values: tl.tensor, AXIS: tl.constexpr, KEEP_DIMS: tl.constexpr = True) -> tl.tensor:
     """As the bits of an fp32. Compared as integers, NaN is the largest magnitude and so survives the maximum."""
-    return tl.max(values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS, keep_dims=True)
+    return tl.max(values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS, keep_dims=KEEP_DIMS)
 
 
 @triton.jit

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ..layout import WHOLE, Block, power_of_two
 
-_TILE = 4096  # elements for four warps: enough loads in flight for each thread
 _ON_CHIP = 32768  # 32 fp32 registers for each of 1024 threads
 
 
@@ -15,10 +14,7 @@ class OnePass(NamedTuple):
     blocks: int
     rows: int
     cols: int
-
-    @property
-    def warps(self) -> int:
-        return max(1, math.prod(self) // 1024)
+    warps: int
 
 
 class Elementwise(NamedTuple):
@@ -27,6 +23,11 @@ class Elementwise(NamedTuple):
     rows: int
     runs: int
     run: int
+
+
+def _tile(elements: int) -> int:
+    """For four warps. A large tensor needs many loads in flight for each thread, and a small one many threads."""
+    return 4096 if elements >= 1 << 20 else 1024
 
 
 def block_extent(m: int, k: int, block: Block) -> tuple[int, int]:
@@ -39,11 +40,12 @@ def plan_one_pass(m: int, k: int, block: Block) -> OnePass | None:
     rows, cols = map(power_of_two, block_extent(m, k, block))
     if rows * cols > _ON_CHIP or (rows > 1 and cols < min(k, 16)):
         return None
-    return OnePass(max(1, _TILE // (rows * cols)), rows, cols)
+    tile = _tile(m * k)
+    return OnePass(max(1, tile // (rows * cols)), rows, cols, min(32, 4 * max(1, rows * cols // tile)))
 
 
-def plan_elementwise(k: int, block: Block) -> Elementwise:
+def plan_elementwise(m: int, k: int, block: Block) -> Elementwise:
     # A width that divides K wastes no lanes, as long as it still spans whole cache lines.
     width = math.gcd(k, 1024) if k % 128 == 0 else min(power_of_two(k), 256)
     run = width if block[1] == WHOLE else math.gcd(block[1], width)
-    return Elementwise(_TILE // width, width // run, run)
+    return Elementwise(_tile(m * k) // width, width // run, run)

@@ -110,6 +110,7 @@ def _copy(
         "source_rows",
         "rows",
         "steps",
+        "numbers",
         "batch_size",
         "source_size",
         "target_size",
@@ -137,6 +138,7 @@ def _reorder(
     source_rows: tl.tensor,
     rows: tl.tensor,
     steps: tl.tensor,
+    numbers: tl.tensor,
     IS_BROADCAST: tl.constexpr,
     WORD: tl.constexpr,
     INDEX: tl.constexpr,
@@ -152,8 +154,7 @@ def _reorder(
         (source_size, source_stride),
         (target_size, target_stride),
     )
-    NUMBERS: tl.constexpr = _WAYS - 1
-    number = tl.program_id(0).to(INDEX) * NUMBERS
+    number = tl.program_id(0).to(INDEX) * numbers
     # Segment `tables * requests` is the rest of the output, which gets zeros.
     last = tables * requests
     layout = (batch_layout, target_layout, requests, table_stride, rows, row_words)
@@ -196,7 +197,7 @@ def _reorder(
 
     # Those numbers cover one stretch of the output.
     low = _position_of(number, segment, start, words, RUN)
-    high = tl.minimum(_position_of(number + NUMBERS, segment, start, words, RUN), low + NUMBERS * RUN)
+    high = tl.minimum(_position_of(number + numbers, segment, start, words, RUN), low + numbers * RUN)
     values, out = values.to(tl.pointer_type(WORD)), out.to(tl.pointer_type(WORD))
     # The source may start anywhere, but the output is stored in whole vectors, and only a segment's ends word by word.
     VECTOR: tl.constexpr = 128 // WORD.primitive_bitwidth
@@ -230,6 +231,11 @@ def plan_runs(word_bytes: int, mean_segment_bytes: int) -> tuple[int, int]:
     return (1024 if word_bytes >= 4 and mean_segment_bytes < 1024 else 512) // word_bytes, 2048 // word_bytes
 
 
+def plan_numbers(count: int, gpu: Gpu) -> int:
+    """For each program. It copies them one after another, so a small batch is spread over more programs."""
+    return min(_WAYS.value - 1, max(3, ceil_div(count, 16 * gpu.multiprocessors)))
+
+
 def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, address: int, estimates: Estimates) -> Call:
     word, source_rows = _widest_word(values, address), values.shape[0]
     merged = word // values.itemsize
@@ -243,14 +249,18 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
         source_rows * row_words,
         (plan.tables + 2) * (plan.table_stride + plan.requests),
     )
-    steps = ceil_div(min(35, estimates.most(segments).bit_length()), _WAY_BITS.value)
+    most_segments = estimates.most(segments)
+    steps = 0 if most_segments < _WAYS.value else ceil_div(min(35, most_segments.bit_length()), _WAY_BITS.value)
+    count = words // run + segments + 1
+    numbers = plan_numbers(estimates.typical(count), gpu)
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (table.shape[0], table.stride(0)))),
-        *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, source_rows, plan.rows, steps),
+        *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, source_rows, plan.rows),
+        *(steps, numbers),
         *(plan.is_broadcast, _WORDS[word], index_dtype(2 * max(map(estimates.most, indices)))),
         *(gpu.can_overlap_launches, run, cols),
     )
-    programs = ceil_div(words // run + segments + 1, _WAYS.value - 1)
+    programs = ceil_div(count, numbers)
     # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
     return Call(_reorder, programs, arguments, 1, gpu.can_overlap_launches)
 

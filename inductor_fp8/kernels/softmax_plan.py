@@ -75,9 +75,8 @@ class Config(NamedTuple):
         return self.programs(outers, inners) * self.inner * 2
 
     def launches(self, problem: Problem, gpu: Gpu) -> list[Arguments]:
-        # An overlapped launch starts a program every 1.2 ns at best, in which DRAM moves about 4 KB.
         moved = math.prod(problem[:4]) * (problem.operands + 1)
-        overlaps = gpu.can_overlap_launches and self.programs(problem.outers, problem.inners) <= 2048 + moved // 4096
+        overlaps = gpu.should_overlap(self.programs(problem.outers, problem.inners), moved)
         phases = ("summarise", "finish") if self.phase == "split" else (self.phase,)
         room = max(power_of_two(self.pieces), self.reduced if self.inner > 1 else 32 * self.warps)
         shape = (self.outer, self.reduced, self.inner, self.steps, self.pieces, self.is_across, room)

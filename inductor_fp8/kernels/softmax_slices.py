@@ -16,7 +16,7 @@ A `job` is (the slices' indices from `_locate`, the tensors that the callbacks t
 import triton
 import triton.language as tl
 
-from .intrinsics import let_next_kernel_start, wait_for_previous_kernel
+from .intrinsics import take_turn
 from .peers import post, wait_for
 from .softmax_math import accumulate, combine, empty_summary, only_where, result_of, summarise
 
@@ -227,9 +227,7 @@ def softmax_slices(
     """`load(outer, reduced, inner, mask, tensors, eviction_policy)` gives a tile's operands, and
     `store(result, outer, reduced, inner, mask, tensors, eviction_policy)` takes its result. UNIT is the widest vector
     that they can move, and OVERLAPS says that the launch is a programmatic dependent one. ROOM is at least PIECES."""
-    if OVERLAPS:
-        wait_for_previous_kernel()
-        let_next_kernel_start()
+    take_turn(OVERLAPS)
     # The second launch runs backwards, and so starts on what the first left in the L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0) if PHASE == "finish" else tl.program_id(0)
     if PHASE == "summarise" or PHASE == "finish":  # neighbouring columns share sectors, and so run together

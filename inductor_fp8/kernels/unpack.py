@@ -12,8 +12,8 @@ from ..layout import ceil_div, common_unit, matrix_shape, row_layout
 from ..packed_format import Buckets, Hfp8
 from . import packed_plan
 from .indexing import index_dtype, offset_of
-from .intrinsics import divide_exactly
-from .launch import Launch, allocator
+from .intrinsics import divide_exactly, take_turn
+from .launch import allocator, launch_in_turn
 
 _CHUNK, _CHUNKS = tl.constexpr(packed_plan.SCAN_CHUNK), tl.constexpr(packed_plan.SCAN_CHUNKS)
 
@@ -245,8 +245,10 @@ def _unpack(
     SIZE_UNIT: tl.constexpr,
     WIDTH_UNIT: tl.constexpr,
     constants: tl.tuple,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Without `out`, this is the launch that fills `chunk_sums`."""
+    take_turn(OVERLAPS)
     source = (packed, row_sizes, row_strides, byte_stride)
     sizes = (rows, per_row, tl.cast(size_units, constants[0]) * SIZE_UNIT, width_units.to(constants[0]) * WIDTH_UNIT)
     if out is None:
@@ -271,11 +273,11 @@ def prepare_unpack(packed: Tensor, format: Hfp8, buckets: Buckets, dtype: torch.
         *(rows, buckets.per_row, buckets.size // size_unit, buckets.values // width_unit),
         *(size_unit, width_unit, tuple(map(tl.constexpr, constants))),
     )
-    launch = Launch(
-        _unpack, tile.programs(rows * buckets.per_row, buckets.size), arguments, device, num_warps=tile.warps
+    launch = launch_in_turn(
+        _unpack, tile.programs(rows * buckets.per_row, buckets.size), arguments, device, warps=tile.warps
     )
     chunks = rows * ceil_div(buckets.per_row, packed_plan.SCAN_CHUNK)
-    sum_chunks = Launch(_unpack, ceil_div(chunks, packed_plan.SCAN_CHUNKS), arguments, device, num_warps=4)
+    sum_chunks = launch_in_turn(_unpack, ceil_div(chunks, packed_plan.SCAN_CHUNKS), arguments, device, warps=4)
     new_out = allocator(shape, dtype, device)
 
     def run(packed: Tensor, *_: object) -> Tensor:
