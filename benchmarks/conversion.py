@@ -36,7 +36,8 @@ def quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
     plain = functools.partial(quantize.reference, block=block)
 
     def candidates() -> dict[str, Function]:
-        has_fbgemm = block == (1, -1) and has_peer("fbgemm_gpu.experimental.gen_ai")
+        # FBGEMM's kernel faults on rows that are not aligned.
+        has_fbgemm = block == (1, -1) and shape[1] % 16 == 0 and has_peer("fbgemm_gpu.experimental.gen_ai")
         peers = {"FBGEMM": torch.ops.fbgemm.quantize_fp8_per_row} if has_fbgemm else {}
         return _candidates(functools.partial(fp8.quantize, block=block), plain, **peers)
 

@@ -85,6 +85,14 @@ def block_counts(shape: Sequence[int], block: Block) -> tuple[int, int]:
     return down, across
 
 
+def has_partial_blocks(shape: Sequence[int], block: Block) -> bool:
+    """After whole ones. A symbolic size may have them."""
+    return any(
+        step > 1 and (not isinstance(size, int) or (size > step and size % step != 0))
+        for size, step in zip(matrix_shape(shape), block, strict=True)
+    )
+
+
 def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     down, across = block_counts(shape, block)
     return (*shape[:-1], across) if block[0] == 1 else (down, across)

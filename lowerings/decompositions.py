@@ -95,12 +95,12 @@ def _call_unless_lowered(operator: Any) -> None:
         lowering.make_fallback(operator, layout_constraint=layout, warn=False)
 
 
-def register_late(operator: Any, choose: Callable[[Node], Callable[..., Any]], patterns: PatternMatcherPass) -> None:
-    """Leave an operator on FP8 values whole until `patterns` run. `choose` gives each call's decomposition."""
+def register_late(operator: Any, choose: Callable[[Node], Any], patterns: PatternMatcherPass) -> None:
+    """Leave an operator on FP8 values whole until `patterns` run. `choose` gives each call's decomposition, or None."""
     _call_unless_lowered(operator)
 
     def can_decompose(match: Match) -> bool:
-        return _inductor_has_fp8(match.args[0].meta["val"].device)
+        return _inductor_has_fp8(match.args[0].meta["val"].device) and choose(match.output_node()) is not None
 
     @register_graph_pattern(CallFunctionVarArgs(operator), can_decompose, pass_dict=patterns)
     def replace(match: Match, *arguments: Any) -> None:

@@ -15,13 +15,14 @@ from torch._inductor.pattern_matcher import (
     compute_mutation_region_ids,
     stable_topological_sort,
 )
+from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.layout import COMPUTED_KINDS, GROUP
+from inductor_fp8.layout import COMPUTED_KINDS, GROUP, has_partial_blocks
 from inductor_fp8.ops import dequantize, quantize
 
 from . import chains, decompositions, gemm_nodes, norm_groups, weight_only
@@ -205,7 +206,17 @@ class _Fusion(PatternMatcherPass):
         return super().apply(module)
 
 
-def _quantizer_for(node: Node) -> Callable[..., Any]:
+def _quantizer_for(node: Node) -> Callable[..., Any] | None:
+    """Inductor pads partial blocks value by value, several times slower than the operator. A package cannot call it."""
+    source, block, _, given_scale, _ = arguments(node)
+    x = value(source)
+    if (
+        gpu_of(x.device)
+        and given_scale is None
+        and has_partial_blocks(x.shape, block)
+        and V.aot_compilation is not True
+    ):
+        return None
     return norm_groups.quantize_in_norm if norm_groups.follows_norm(node) else decompositions.quantize_in_steps
 
 

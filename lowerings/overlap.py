@@ -1,4 +1,5 @@
-"""Programmatic dependent launch for Inductor's small kernels, in a graph whose GEMMs have few rows.
+"""Programmatic dependent launch for Inductor's small kernels, if they compute one of our operators or are in a graph
+whose GEMMs have few rows.
 
 Such a kernel then starts while the one before it ends, and lets the next GEMM fetch its first weights while it runs.
 """
@@ -9,6 +10,9 @@ from typing import Any
 
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.virtualized import V
+
+from inductor_fp8.device import gpu_of
+from inductor_fp8.ops.library import NAMESPACE
 
 from . import sizes
 from .epilogue import FewRowsResult
@@ -31,6 +35,11 @@ def _overlapping(write: Callable[..., str]) -> Callable[..., str]:
     return lambda *args, **kwargs: _overlapped(write(*args, **kwargs))
 
 
+def _is_ours(features: Any) -> bool:
+    origins = (origin for node in features.scheduler_nodes() for origin in node.node.get_origins())
+    return any(getattr(origin.meta.get("original_aten"), "namespace", "") == NAMESPACE for origin in origins)
+
+
 def install() -> None:
     scheduling: Any = TritonScheduling
     create = scheduling.create_kernel_choices
@@ -38,7 +47,8 @@ def install() -> None:
     def create_kernels(self: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
         kernels, device = create(self, features, *args, **kwargs), V.graph.get_current_device_or_throw()
         has_few_rows = any(isinstance(x, FewRowsResult) and x.get_device() == device for x in V.graph.buffers)
-        if has_few_rows and sizes.hint(features.numel * features.reduction_numel) <= _MOST_ELEMENTS:
+        can_overlap = has_few_rows or ((gpu := gpu_of(device)) and gpu.can_overlap_launches and _is_ours(features))
+        if can_overlap and sizes.hint(features.numel * features.reduction_numel) <= _MOST_ELEMENTS:
             for kernel in kernels:
                 if not kernel.cooperative_reduction:
                     kernel.codegen_kernel = _overlapping(kernel.codegen_kernel)

@@ -28,6 +28,7 @@ MOST_READ_ACROSS = 256
 """Slices up to this long can be read along another dim than their own, from the L1, and so be transposed for free."""
 
 _FEWEST_ELEMENTS = 1 << 16
+_SHORTEST_REDUCED = 8  # Inductor unrolls shorter slices, into several kernels
 
 
 def _order_of_dims(x: Any, dim: int, whole: Sequence[prologue.Read]) -> list[int]:
@@ -111,7 +112,8 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
         return length == 1
     wastes_little = 32 < length <= 64 or (16 <= length <= 1024 and length == power_of_two(length))
     is_short_row = statically_known_true(x.stride(dim) == 1) and wastes_little
-    return is_short_row or (isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS)
+    is_small = isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS
+    return is_short_row or (is_small and length >= _SHORTEST_REDUCED)
 
 
 def _meaning(x: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:

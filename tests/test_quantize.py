@@ -42,6 +42,7 @@ CASES = [
     ((1, 144), (1, 128), torch.float32, E4M3),
     ((2, 100, 300), (128, 128), torch.bfloat16, E5M2),
     ((40, 24), (-1, 1), torch.float32, E4M3),
+    ((300, 139), (128, 128), torch.float16, E4M3),
     ((10, 21), (3, 5), torch.float16, E4M3),
     ((3, 9), (2**40, 2**40), torch.float32, E4M3),
     ((9,), (1, -1), torch.float32, E4M3),
@@ -196,3 +197,10 @@ def test_a_norm_and_its_groups_are_one_kernel(kernel_device, shape, norm, recipe
     (normed, *result), code = compile_and_run(block, x, residual, gain, dynamic=dynamic)
     assert code.count(".run(") == 1 and "spread_group_scales" in code
     assert_quantized(result, fp8.quantize(normed, (1, 128), **recipe))
+
+
+def test_a_small_compiled_kernel_overlaps_the_one_before_it(kernel_device):
+    x = torch.randn(16, 256, device=kernel_device)
+    for function in (fp8.quantize, lambda x: fp8.bias_add(x, x[0]), lambda x: fp8.dequantize(x.to(E4M3), 2.0)):
+        assert "griddepcontrol.wait" in compile_and_run(function, x)[1]
+    assert "griddepcontrol" not in compile_and_run(torch.sin, x)[1]

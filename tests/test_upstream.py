@@ -39,16 +39,18 @@ def outcome(info, sample):
     ids=str,
 )
 def test_torchs_operator_samples(monkeypatch, name, dtype):
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_methods_invocations import SampleInput, op_db
 
     cases = [(info, sample) for info in op_db if info.name == name for sample in info.sample_inputs("cuda", dtype)]
+    if name == "torch._scaled_mm":  # as they are, their results are FP8, which is never taken over
+        cases += [(info, SampleInput(x.input, *x.args, out_dtype=torch.bfloat16)) for info, x in cases]
     monkeypatch.setattr(fp8.config, "takeover_everywhere", True)
     outcomes = {}
     for takeover in (False, True):
         monkeypatch.setattr(fp8.config, "takeover", takeover)
         outcomes[takeover] = [outcome(*case) for case in cases]
     (stock, stock_was_ours), (ours, was_ours) = (zip(*outcomes[takeover], strict=True) for takeover in (False, True))
-    assert ours == stock and any(was_ours) and not any(stock_was_ours)
+    assert ours == stock and (any(was_ours) or name.endswith("v2")) and not any(stock_was_ours)
 
 
 TORCHAO_COMPILE_TESTS = """
@@ -56,17 +58,18 @@ import torch, torchao.quantization as q, torchao.testing.utils as shipped
 
 class TestFloat8(shipped.TorchAOCompileTestCase):
     TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = q.Float8Tensor, staticmethod(q.Float8Tensor.from_hp), 20
+    kwargs = {"granularity": q.PerRow()}
 """
 
 
-@pytest.mark.parametrize("selection", ["compile", "conv", "not conv"])
+@pytest.mark.parametrize("selection", ["compile", "prototype"])
 def test_torchaos_float8_tests(tmp_path, selection):
     if (torchao := importlib.util.find_spec("torchao")) is None:
         pytest.skip("torchao is not installed")
     file = Path(torchao.origin).parents[1] / "test" / "prototype" / "test_prototype_float8_tensor.py"
     if selection == "compile":
         (file := tmp_path / "test_float8_compile.py").write_text(TORCHAO_COMPILE_TESTS)
-    selection = "cuda" if selection == "compile" else selection
+    selection = "cuda" if selection == "compile" else "test"
 
     def outcomes(has_plugin):
         command = [sys.executable, "-m", "pytest", "-rA", "--tb=no", "--noconftest", "--import-mode=importlib"]

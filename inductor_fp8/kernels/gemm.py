@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import Gpu, gpu_of
-from ..layout import PER_ROW, Block, aligned_copy, as_matrix, is_single, scale_kind
+from ..layout import PER_ROW, Block, aligned_copy, as_matrix, common_unit, is_single, scale_kind
 from . import gemm_plan
 from .gemm_few_rows import few_rows_gemm
 from .gemm_plan import Config, FewRows, Hopper, Portable, Problem
@@ -37,7 +37,7 @@ def _gemm(
     bias: tl.tensor,
     out: tl.tensor,
     M: tl.tensor,
-    N: tl.tensor,
+    n_units: tl.tensor,
     K: tl.tensor,
     a_row_stride: tl.tensor,
     a_k_stride: tl.tensor,
@@ -46,10 +46,12 @@ def _gemm(
     scale_a_layout: tl.tuple,
     scale_b_layout: tl.tuple,
     bias_layout: tl.tuple,
+    N_UNIT: tl.constexpr,
     KERNEL: tl.constexpr,
     USES_TMA: tl.constexpr,
     config: tl.tuple,
 ) -> None:
+    N = n_units * N_UNIT
     KERNEL(
         a if USES_TMA else (a, a_row_stride, a_k_stride),
         ((b,),) if USES_TMA else ((b,), b_row_stride, b_k_stride),
@@ -64,7 +66,7 @@ def _gemm(
 
 
 # The row count changes from call to call, and no access is wider for knowing its divisors.
-_triton_gemm = triton.jit(_gemm, do_not_specialize=["M"])
+_triton_gemm = triton.jit(_gemm, do_not_specialize=["M", "n_units"])
 
 
 @functools.cache
@@ -75,7 +77,7 @@ def _gluon_parts() -> tuple[Any, Any, Any]:
     from .descriptors import describe_on_host
     from .gemm_hopper import hopper_gemm
 
-    return gluon.jit(_gemm, do_not_specialize=["M"]), hopper_gemm, describe_on_host
+    return gluon.jit(_gemm, do_not_specialize=["M", "n_units"]), hopper_gemm, describe_on_host
 
 
 def _is_aligned(x: Tensor) -> bool:
@@ -99,7 +101,9 @@ def _launch_for(config: Config, problem: Problem, strides: tuple[Any, ...], devi
         programs = min(programs, gpu.multiprocessors)
     else:
         entry, kernel = _triton_gemm, few_rows_gemm if isinstance(config, FewRows) else portable_gemm
-    arguments = (*problem[:3], *strides, kernel, isinstance(config, Hopper), tuple(map(tl.constexpr, config)))
+    unit = common_unit(problem.n) if problem.n < 2**31 else 1  # or the kernel's N would overflow
+    constants = (unit, kernel, isinstance(config, Hopper), tuple(map(tl.constexpr, config)))
+    arguments = (problem.m, problem.n // unit, problem.k, *strides, *constants)
     return Launch(
         entry, programs, arguments, device, num_warps=config.warps, launch_pdl=not isinstance(config, Portable)
     )

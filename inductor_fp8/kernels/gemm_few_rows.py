@@ -150,6 +150,7 @@ def few_rows_gemm(
     else:
         scale_a = load_by_row(scaling[0], 0, rows, M, 1)
 
+    tl.assume(K > 0)  # or ptxas, seeing totals that may skip the loop, waits for each product before the next
     for k in tl.range(0, K, SLICES * 128, num_stages=STAGES):
         inputs = _load_slices(a, a_stack, (k, K), HAS_TAIL)
         if A_SCALE == "own group":

@@ -1,6 +1,7 @@
 """Eager launches at a low host cost."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,14 @@ import triton
 from torch import Tensor
 
 from ..device import gpu_of
+
+
+class _Thread(threading.local):
+    has_context = False
+    """A new thread has no CUDA context until something sets its device, and a TMA descriptor needs one."""
+
+
+_thread = _Thread()
 
 
 def allocator(
@@ -36,6 +45,9 @@ class Launch:
         if self._index is not None and self._index != torch.cuda.current_device():
             with torch.cuda.device(self._index):
                 return self(*tensors)
+        if not _thread.has_context and self._index is not None:
+            torch.cuda.set_device(self._index)
+            _thread.has_context = True
         if (compiled := self._compiled) is None:
             self._compiled = self._kernel[self._grid](*tensors, *self._arguments, **self._options)
             return

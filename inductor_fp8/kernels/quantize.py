@@ -11,8 +11,6 @@ from torch import Tensor
 from ..layout import (
     PER_TENSOR,
     Block,
-    as_matrix,
-    block_amax,
     block_counts,
     ceil_div,
     common_unit,
@@ -21,11 +19,12 @@ from ..layout import (
     row_layout,
     scale_shape,
 )
+from .amax import prepare_scales
 from .indexing import offset_of
 from .intrinsics import cast_to_fp8, divide_exactly, take_turn
 from .launch import allocator, launch_in_turn
 from .quantize_math import encode, largest_magnitude, scale_for
-from .quantize_plan import block_extent, plan_elementwise, plan_one_pass
+from .quantize_plan import FLAT_TILE, block_extent, is_faster_flat, plan_elementwise, plan_one_pass
 
 
 @triton.jit(do_not_specialize=["M", "count"])
@@ -64,19 +63,15 @@ def _quantize_blocks(
     tl.store(q + rows * K + cols, encode(values, scales, CAP, DTYPE), mask)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _scales_from_amaxes(
-    amax: tl.tensor, scale: tl.tensor, count: tl.tensor, CAP: tl.constexpr, DTYPE: tl.constexpr, OVERLAPS: tl.constexpr
-) -> None:
-    take_turn(OVERLAPS)
-    index = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
-    amaxes = tl.load(amax + index, index < count).to(tl.float32)
-    tl.store(scale + index, scale_for(amaxes.to(tl.int32, bitcast=True), CAP, DTYPE), index < count)
-
-
 @triton.jit
 def _block_index(position: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     return position * 0 if STEP == -1 else position // STEP
+
+
+@triton.jit
+def _scaled(values: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Divided by the scales on the way to FP8, and multiplied by them on the way back."""
+    return cast_to_fp8(divide_exactly(values, scales), DTYPE) if DTYPE.is_fp8() else values * scales
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -100,7 +95,6 @@ def _apply_scales(
     RUN: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Divide by the scales if `target` is FP8, and multiply by them if `source` is."""
     take_turn(OVERLAPS)
     K = k_units * UNIT
     across = tl.cdiv(K, RUNS * RUN)
@@ -112,9 +106,47 @@ def _apply_scales(
     scales = tl.load(scale + offsets, (rows < M) & (starts < K), other=1.0)
     mask = (rows < M) & (cols < K)
     values = tl.load(source + offset_of(rows, row_sizes, row_strides) * UNIT + cols * k_stride, mask).to(tl.float32)
-    DTYPE: tl.constexpr = target.dtype.element_ty
-    values = cast_to_fp8(divide_exactly(values, scales), DTYPE) if DTYPE.is_fp8() else values * scales
-    tl.store(target + rows * K + cols, values, mask)
+    tl.store(target + rows * K + cols, _scaled(values, scales, target.dtype.element_ty), mask)
+
+
+@triton.jit
+def _apply_to_run(tensors: tl.tuple, sizes: tl.tuple, BLOCK: tl.tuple, first: tl.tensor, mask: tl.tensor) -> None:
+    source, scale, target = tensors
+    K, inverse, across = sizes
+    lanes = tl.arange(0, mask.shape[0])
+    values = tl.load(source + first + lanes, mask).to(tl.float32)
+    if BLOCK[0] == -1:
+        scales = tl.load(scale)
+    else:
+        # Counted from the start of a row of blocks, a position is small enough to be divided by a multiplication.
+        down = first // K // BLOCK[0]
+        positions = (first - down * BLOCK[0] * K).to(tl.uint32) + lanes.to(tl.uint32)
+        rows = tl.umulhi(positions, inverse.to(tl.uint32))
+        offsets = rows // BLOCK[0] * across + _block_index(positions - rows * K, BLOCK[1])
+        scales = tl.load(scale + down * across + offsets.to(tl.int32), mask)
+    tl.store(target + first + lanes, _scaled(values, scales, target.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["count", "K", "inverse", "across"])
+def _apply_scales_flat(
+    source: tl.tensor,
+    scale: tl.tensor,
+    target: tl.tensor,
+    count: tl.tensor,
+    K: tl.tensor,
+    inverse: tl.tensor,
+    across: tl.tensor,
+    BLOCK: tl.tuple,
+    TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """For contiguous tensors, in whole vectors whatever K is. `inverse` is 2^32 / K, rounded up."""
+    take_turn(OVERLAPS)
+    first, tensors = tl.program_id(0).to(count.dtype) * TILE, (source, scale, target)
+    if count - first >= TILE:
+        _apply_to_run(tensors, (K, inverse, across), BLOCK, first, tl.full((TILE,), True, tl.int1))
+    else:
+        _apply_to_run(tensors, (K, inverse, across), BLOCK, first, tl.arange(0, TILE) < count - first)
 
 
 def _matrix_arguments(x: Tensor, *other_sizes: int) -> tuple[Any, ...]:
@@ -128,11 +160,16 @@ def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: tor
     """Dequantizes an FP8 `source`, or quantizes with a given scale to an FP8 `dtype`."""
     shape, device, (m, k) = source.shape, source.device, matrix_shape(source.shape)
     block = PER_TENSOR if is_single(scale) else block
-    scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))
-    config = plan_elementwise(m, k, block)
-    programs = ceil_div(m, config.rows) * ceil_div(k, config.runs * config.run)
-    arguments = (*_matrix_arguments(source), *scale_layout, *block, *config)
-    launch = launch_in_turn(_apply_scales, programs, arguments, device)
+    if source.is_contiguous() and scale.is_contiguous() and is_faster_flat(k, block, dtype.itemsize == 1):
+        sizes = m * k, k, ceil_div(1 << 32, k), block_counts(shape, block)[1]
+        arguments = (*sizes, tuple(map(tl.constexpr, block)), FLAT_TILE)
+        launch = launch_in_turn(_apply_scales_flat, ceil_div(m * k, FLAT_TILE), arguments, device)
+    else:
+        scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))
+        config = plan_elementwise(m, k, block)
+        programs = ceil_div(m, config.rows) * ceil_div(k, config.runs * config.run)
+        arguments = (*_matrix_arguments(source), *scale_layout, *block, *config)
+        launch = launch_in_turn(_apply_scales, programs, arguments, device)
     new_target = allocator(shape, dtype, device)
 
     def apply(source: Tensor, scale: Tensor, *_: object) -> Tensor:
@@ -152,23 +189,23 @@ def prepare_quantize(
 
     shape, device, (m, k) = x.shape, x.device, matrix_shape(x.shape)
     scales, (down, across) = scale_shape(shape, block), block_counts(shape, block)
-    recipe = (down * across, amax_cap or 0.0, tl.float8e5 if dtype == torch.float8_e5m2 else tl.float8e4nv)
+    recipe = (amax_cap or 0.0, tl.float8e5 if dtype == torch.float8_e5m2 else tl.float8e4nv)
     if config := plan_one_pass(m, k, block):
         rows, cols = block_extent(m, k, block)
         *matrix, unit = _matrix_arguments(x, cols)
-        arguments = (*matrix, unit, rows, cols // unit, across, *recipe, *config[:3])
+        arguments = (*matrix, unit, rows, cols // unit, across, down * across, *recipe, *config[:3])
         launch = launch_in_turn(
             _quantize_blocks, ceil_div(down * across, config.blocks), arguments, device, config.warps
         )
     else:
-        launch = launch_in_turn(_scales_from_amaxes, ceil_div(down * across, 128), recipe, device)
+        fill_scales = prepare_scales(x, block, *recipe)
         apply = prepare_apply_scales(x, torch.empty(scales, device="meta"), block, dtype)
     new_q, new_scale = allocator(shape, dtype, device), allocator(scales, torch.float32, device)
 
     def quantize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
         scale = new_scale()
         if config is None:
-            launch(block_amax(as_matrix(x), block).contiguous(), scale)
+            fill_scales(x, scale)
             return apply(x, scale), scale
         q = new_q()
         launch(x, q, scale)

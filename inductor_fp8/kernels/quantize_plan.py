@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ..layout import WHOLE, Block, power_of_two
+from ..layout import PER_TENSOR, WHOLE, Block, power_of_two
 
+FLAT_TILE = 2048
 _ON_CHIP = 32768  # 32 fp32 registers for each of 1024 threads
 
 
@@ -49,3 +50,10 @@ def plan_elementwise(m: int, k: int, block: Block) -> Elementwise:
     width = math.gcd(k, 1024) if k % 128 == 0 else min(power_of_two(k), 256)
     run = width if block[1] == WHOLE else math.gcd(block[1], width)
     return Elementwise(_tile(m * k) // width, width // run, run)
+
+
+def is_faster_flat(k: int, block: Block, divides: bool) -> bool:
+    """Whether to ignore the rows of a contiguous tensor, which would break up its vectors. Each element then looks up
+    a scale of its own, which is too slow to divide by."""
+    is_exact = k > 2 and block[0] > 0 and (block[0] * k + FLAT_TILE) * k < 1 << 32  # the kernel's division
+    return tuple(block) == PER_TENSOR or (k % 4 != 0 and is_exact and not divides)

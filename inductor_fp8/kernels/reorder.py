@@ -231,9 +231,10 @@ def plan_runs(word_bytes: int, mean_segment_bytes: int) -> tuple[int, int]:
     return (1024 if word_bytes >= 4 and mean_segment_bytes < 1024 else 512) // word_bytes, 2048 // word_bytes
 
 
-def plan_numbers(count: int, gpu: Gpu) -> int:
+def plan_numbers(count: int, segments: int, gpu: Gpu) -> int:
     """For each program. It copies them one after another, so a small batch is spread over more programs."""
-    return min(_WAYS.value - 1, max(3, ceil_div(count, 16 * gpu.multiprocessors)))
+    most = 15 if count > 8 * segments else _WAYS.value - 1  # short segments need more to pay for the search
+    return min(most, max(3, ceil_div(count, 10 * gpu.multiprocessors)))
 
 
 def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, address: int, estimates: Estimates) -> Call:
@@ -252,7 +253,7 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     most_segments = estimates.most(segments)
     steps = 0 if most_segments < _WAYS.value else ceil_div(min(35, most_segments.bit_length()), _WAY_BITS.value)
     count = words // run + segments + 1
-    numbers = plan_numbers(estimates.typical(count), gpu)
+    numbers = plan_numbers(estimates.typical(count), estimates.typical(segments), gpu)
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (table.shape[0], table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, source_rows, plan.rows),

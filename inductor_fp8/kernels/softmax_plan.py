@@ -11,6 +11,8 @@ from ..layout import ceil_div, power_of_two
 LENGTH_CLASSES = (64, 1024, 16384)
 """With a dynamic length, one compiled graph serves each of the ranges between these."""
 
+_FEW_ELEMENTS = 1 << 17  # the GPU has a thread for each, and the time is that of one thread's work
+
 
 class Problem(NamedTuple):
     outers: int
@@ -112,6 +114,8 @@ def _plan_rows(problem: Problem) -> Config | None:
     padded, is_aligned = power_of_two(problem.length), problem.unit >= 4
     if padded * problem.weight > (32768 if is_aligned or problem.itemsize > 2 else 16384):
         return None
+    if padded <= 128 and problem.outers * problem.length <= _FEW_ELEMENTS:
+        return _whole(problem, padded, 1, 2, 4)
     if padded <= 128 and not is_aligned and problem.itemsize < 8:
         lanes = 32 if padded <= 16 else 16 if padded <= 64 else 8
         return Config("whole", lanes, padded, max(1, 1024 // problem.weight // (lanes * padded)), 1, 1, is_across=True)

@@ -95,6 +95,8 @@ CALLS = {
     "pointwise, rows": lambda: _quantize(129, 3001, ROW),
     "pointwise, blocks": lambda: _quantize(129, 300, BLOCK),
     "pointwise, tensor": lambda: _quantize(129, 3001, (-1, -1)),
+    "pointwise, long rows": lambda: _quantize(3, 40001, ROW),
+    "pointwise, columns": lambda: _quantize(129, 304, (-1, 1)),
     "pointwise, bias": lambda: (fp8.bias_add, _floats(129, 301), _floats(301)),
     "packed, short rows": lambda: _packed(129, 101, None),
     "packed, peers": lambda: _packed(3, 40001, None),
