@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import config, inductor_hook
+from .conversion import convert
 from .functional import (
     bias_add,
     cat_reorder_batched_ad_indices,
@@ -21,7 +22,7 @@ from .functional import (
     unpack_padded,
     unpack_rowwise,
 )
-from .modules import Linear, convert
+from .modules import Linear
 
 if TYPE_CHECKING:
     from . import torchrec as torchrec  # not in __all__, where a star import would shadow TorchRec itself

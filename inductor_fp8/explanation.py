@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from . import notes
+from .conversion import convert
 from .layout import GROUP, PER_ROW, PER_TENSOR
-from .modules import Linear, convert
+from .modules import Linear
 from .modules.selection import Layer, float_layers
 
 _BLOCK_NAMES: dict[tuple[int, ...], str] = {PER_ROW: "row", PER_TENSOR: "tensor", GROUP: "1x128"}

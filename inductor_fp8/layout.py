@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .device import gpu_of
 from .formats import INTEGER_DTYPES
 
 Block = Sequence[int]
@@ -163,6 +164,6 @@ def map_blocks(function: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, sca
     for dim, (size, step) in enumerate(zip(matrix.shape, block, strict=True)):
         if step not in (1, WHOLE):
             # Inductor's CPU backend splits a loop at a floor division in an index, and then drops the partial block.
-            mode = "trunc" if scale.is_cpu else "floor"
+            mode = "floor" if gpu_of(scale.device) else "trunc"
             scale = scale.index_select(dim, torch.arange(size, device=scale.device).div(step, rounding_mode=mode))
     return function(matrix, scale)

@@ -15,6 +15,8 @@ TRAILER = 8
 
 AMAX_OFFSET = 1e-20
 
+MOST_IN_A_PAD_WORD = 2**31 - 1
+
 
 class Hfp8(NamedTuple):
     """An 8-bit float with no infinity or NaN. Its codes are those of `twin`, for values `factor` times as large."""

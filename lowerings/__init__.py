@@ -31,6 +31,7 @@ def install() -> None:
         takeover,
         unpack,
         weight_only,
+        weight_writes,
     )
 
     operators = (
@@ -47,6 +48,7 @@ def install() -> None:
         lookup,
         activations,
         fusion,
+        weight_writes,
     )
     for extension in (cache_key, *operators, takeover, softmax_takeover, weight_only, fbgemm, attention):
         extension.install()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._inductor import compile_fx
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
@@ -20,6 +19,7 @@ from inductor_fp8 import config, notes
 from inductor_fp8.device import gpu_of
 from inductor_fp8.ops import linear
 
+from . import compat
 from .constants import evaluate, example, is_never_written, written_storages
 from .decisions import layer_name
 
@@ -141,11 +141,4 @@ def _rewrite(module: GraphModule) -> None:
 
 
 def install() -> None:
-    stock = compile_fx.pre_grad_passes
-
-    def pre_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
-        if isinstance(module, GraphModule):
-            _rewrite(module)
-        return stock(module, *args, **kwargs)
-
-    compile_fx.pre_grad_passes = pre_grad_passes  # type: ignore[assignment]
+    compat.run_before_autograd(_rewrite)

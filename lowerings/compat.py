@@ -2,11 +2,13 @@
 
 import copy
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import trace_rules
+from torch.fx import GraphModule
 
 from inductor_fp8 import config
 
@@ -72,3 +74,17 @@ def allocate_scratch_for_every_program(cpp_wrapper: Any) -> None:
         return [re.sub(r"(_size\[\] = \{\d+)\};", r"\1L * grid_0 * grid_1 * grid_2};", line) for line in lines], name
 
     device_code.cpp_scratch = declare_for_grid
+
+
+def run_before_autograd(graph_pass: Callable[[GraphModule], None]) -> None:
+    """On Dynamo's graph. Inductor's own slot for such a pass belongs to the user."""
+    from torch._inductor import compile_fx  # this module is also loaded with Dynamo alone
+
+    stock = compile_fx.pre_grad_passes
+
+    def pre_grad_passes(module: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
+        if isinstance(module, GraphModule):
+            graph_pass(module)
+        return stock(module, *args, **kwargs)
+
+    compile_fx.pre_grad_passes = pre_grad_passes  # type: ignore[assignment]

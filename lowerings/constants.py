@@ -21,22 +21,24 @@ def example(node: Any) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
-def written_storages(graph: Graph) -> set[int]:
-    """Neither Dynamo's graph nor an exported one is functional. Dynamo's examples have been through every write."""
+def written_storages(graph: Graph, if_unknown: bool = True) -> set[int]:
+    """Neither Dynamo's graph nor an exported one is functional. Dynamo's examples have been through every write, which
+    those made in inference mode do not count."""
     writers = (node for node in graph.nodes if getattr(getattr(node.target, "_schema", None), "is_mutable", False))
-    operands = {operand for writer in writers for operand in writer.all_input_nodes}
-    tensors = ((node, example(node)) for node in graph.nodes if _has_storage(example(node)))
-    return {x.untyped_storage()._cdata for node, x in tensors if node in operands or x.is_inference() or x._version}
+    operands = {operand for writer in writers for operand in writer.all_input_nodes if if_unknown}
+    tensors = ((node, example(node)) for node in graph.nodes if has_storage(example(node)))
+    written = (x for node, x in tensors if node in operands or (if_unknown if x.is_inference() else x._version))
+    return {x.untyped_storage()._cdata for x in written}
 
 
-def _has_storage(x: Any) -> bool:
+def has_storage(x: Any) -> bool:
     return (
         isinstance(x, Tensor) and x.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(x)
     )
 
 
 def is_never_written(node: Node, written: set[int]) -> bool:
-    return _has_storage(example(node)) and example(node).untyped_storage()._cdata not in written
+    return has_storage(example(node)) and example(node).untyped_storage()._cdata not in written
 
 
 def evaluate(node: Node, written: set[int]) -> Tensor | None:

@@ -114,6 +114,14 @@ def test_a_write_into_the_weight_is_refused_rather_than_lost(write):
         write(fp8.Linear(8, 4).weight)
 
 
+@pytest.mark.parametrize("write", [lambda weight: weight.mul_(2), lambda weight: weight.data.T[0].zero_()])
+@torch.no_grad()
+def test_so_is_a_write_in_a_compiled_graph(write):
+    layer = fp8.Linear(8, 4)
+    with pytest.raises(RuntimeError, match="would be lost"):
+        torch.compile(lambda x: (write(layer.weight), layer(x)))(torch.ones(8))
+
+
 def test_assigning_a_weight_quantizes_it():
     layer, weight = fp8.Linear(8, 4), nn.Parameter(torch.randn(4, 8))
     layer.weight = weight

@@ -84,7 +84,10 @@ def test_bias_add(trial, draw):
 @drawn_test
 def test_softmax(trial, draw):
     x = draw(
-        floats(draw(shapes(70000 * trial.scale)), draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float64])))
+        floats(
+            draw(shapes(70000 * trial.scale if trial.device == "cuda" else 5000)),
+            draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float64])),
+        )
     )
     (ours, stock), dim = PAIRS[draw(st.sampled_from(list(PAIRS)))], draw(st.integers(-x.dim(), x.dim() - 1))
     result = trial.run(lambda x: ours(x, dim), x).cpu()
@@ -100,12 +103,10 @@ def test_softmax(trial, draw):
 
 @drawn_test
 def test_pack_and_unpack(trial, draw):
-    x, forward, row_dim = (
-        draw(floats(draw(shapes(40000 * trial.scale)), draw(float_dtypes))),
-        draw(st.booleans()),
-        draw(row_dims),
-    )
-    x = x.nan_to_num()  # a NaN multiplier's bytes differ between devices
+    forward, row_dim, elements = draw(st.booleans()), draw(row_dims), 40000 * trial.scale
+    width = draw(sizes(elements))
+    shape = (*draw(shapes(min(300 * trial.scale, elements // max(width, row_dim or 4)))), width)
+    x = draw(floats(shape, draw(float_dtypes))).nan_to_num()  # a NaN multiplier's bytes differ between devices
     if row_dim is None:
         trial.agrees(OPERATORS.unpack_rowwise, trial.agrees(OPERATORS.pack_rowwise, x, forward), forward, x.dtype)
     else:

@@ -32,6 +32,14 @@ def test_input_recipes(device, interface, options, recipe):
     assert_product(interface(fp8.linear)(x, weight, scale, **options), exact_product(q, weight, x_scale, scale))
 
 
+def test_a_row_of_zeros_gives_the_bias(device, interface):
+    x, layer = torch.randn(3, 128, device=device), fp8.Linear(128, 32, device=device)
+    x[1] = 0
+    assert torch.equal(
+        interface(fp8.linear)(x, layer.fp8_weight, layer.weight_scale, layer.bias.detach())[1], layer.bias
+    )
+
+
 @pytest.mark.native
 def test_weight_only(device, interface):
     _, weight, _, scale, bias = operands(1, 40, 96, device)

@@ -99,7 +99,8 @@ def save_pretrained(
 def _save_method(
     model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any
 ) -> None:
-    if getattr(model, "_hf_peft_config_loaded", False):  # Transformers then saves the adapters alone
+    # With PEFT, Transformers saves the adapters alone.
+    if getattr(model, "_hf_peft_config_loaded", False) or not _fp8_layers(model):
         return type(model).save_pretrained(model, save_directory, is_main_process, **options)
     if refused := [name for name in _REFUSED_OPTIONS if options.get(name)]:
         raise ValueError(f"`{refused[0]}` is not supported for a model with FP8 layers.")
@@ -111,6 +112,6 @@ def _save_method(
 def replace_save_method(model: nn.Module) -> None:
     """Transformers' own method would write FP8 weights and no config for them, in `model` or any model inside it."""
     for module in model.modules():
-        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__) and _fp8_layers(module):
+        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):
             # Unlike a bound method, a partial is pickled as its function and not by its name.
             module.save_pretrained = functools.partial(_save_method, module)  # type: ignore[assignment]

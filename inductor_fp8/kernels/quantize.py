@@ -162,7 +162,7 @@ def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: tor
     block = PER_TENSOR if is_single(scale) else block
     if source.is_contiguous() and scale.is_contiguous() and is_faster_flat(k, block, dtype.itemsize == 1):
         sizes = m * k, k, ceil_div(1 << 32, k), block_counts(shape, block)[1]
-        arguments = (*sizes, tuple(map(tl.constexpr, block)), FLAT_TILE)
+        arguments: tuple[Any, ...] = (*sizes, tuple(map(tl.constexpr, block)), FLAT_TILE)
         launch = launch_in_turn(_apply_scales_flat, ceil_div(m * k, FLAT_TILE), arguments, device)
     else:
         scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))

@@ -1,6 +1,5 @@
-"""Layers that hold FP8 weights, and `convert`."""
+"""Layers that hold FP8 weights."""
 
-from .convert import convert
 from .linear import Linear
 
-__all__ = ["Linear", "convert"]
+__all__ = ["Linear"]

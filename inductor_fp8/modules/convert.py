@@ -1,17 +1,13 @@
-"""`fp8.convert`: gives a model's linear layers FP8 weights, in place."""
+"""Turns the layers that were selected into FP8 layers, in place."""
 
 import functools
-import warnings
-from typing import Any, Literal, TypeVar
+from typing import Any
 
-import torch
 from torch import nn
 
 from ..layout import GROUP, PER_ROW, Block
 from .linear import Linear, Scheme
-from .selection import Filter, Layer, select
-
-Model = TypeVar("Model", bound=nn.Module)
+from .selection import Layer, select
 
 
 def _norm_widths(model: nn.Module) -> set[int]:
@@ -36,9 +32,7 @@ def _leave_fused_paths(model: nn.Module) -> None:
             setattr(module, switch, False)
 
 
-def _convert_groups(model: nn.Module, groups: list[list[Layer]], scheme: Scheme, picks_input_block: bool) -> None:
-    from ..checkpoints import replace_save_method  # which imports this package
-
+def convert_groups(model: nn.Module, groups: list[list[Layer]], scheme: Scheme, picks_input_block: bool) -> None:
     # A rehearsal. Keeping the originals for a rollback would need more memory than the whole model had, so whatever
     # can fail (a NaN, a dtype, a lack of memory) must fail before the first layer changes.
     for group in groups:
@@ -52,7 +46,6 @@ def _convert_groups(model: nn.Module, groups: list[list[Layer]], scheme: Scheme,
         for layer in group:
             layer.adopt(weight, scheme._replace(input_block=block)).has_picked_input_block = picks_input_block
     _leave_fused_paths(model)
-    replace_save_method(model)
 
 
 def _convert_what_is_stored(
@@ -66,37 +59,11 @@ def _convert_what_is_stored(
 
     was_float = not isinstance(model, Linear)
     if groups := select(model, is_stored_in_fp8, convert_head=True, convert_small=True).groups:
-        _convert_groups(model, groups, scheme, picks_input_block)
+        convert_groups(model, groups, scheme, picks_input_block)
     if was_float and isinstance(model, Linear):  # too late for its own way of loading
         state[f"{prefix}fp8_weight"] = state.pop(f"{prefix}weight")
 
 
-def convert(
-    model: Model,
-    *,
-    filter: Filter | None = None,
-    convert_head: bool = False,
-    convert_small: bool = False,
-    weight_block: Block = PER_ROW,
-    input_block: Block | Literal["auto"] | None = "auto",
-    weight_dtype: torch.dtype = torch.float8_e4m3fn,
-    amax_cap: float | None = None,
-) -> Model:
-    """Give `model`'s linear layers FP8 weights, in place, and return it.
-
-    `filter(module, name)` can leave layers out. So are the output head, layers that are too small to gain, and any
-    whose weight is tied to something that stays in floating point. `explain` lists them.
-    """
-    picks_input_block = input_block == "auto"
-    scheme = Scheme(weight_block, PER_ROW if picks_input_block else input_block, weight_dtype, amax_cap)  # type: ignore[arg-type]
-    scheme.check()
-    groups, skipped = select(model, filter, convert_head, convert_small)
-    _convert_groups(model, groups, scheme, picks_input_block)
-    for module, reason in skipped.items():
-        module.fp8_skip_reason = reason  # type: ignore[assignment]
-    if skipped:
-        model.register_load_state_dict_pre_hook(functools.partial(_convert_what_is_stored, scheme, picks_input_block))
-    if not any(isinstance(module, Linear) for module in model.modules()):
-        reasons = "".join(f" Skipped: {reason}." for reason in dict.fromkeys(skipped.values()))
-        warnings.warn(f"fp8.convert found no layer to convert.{reasons}", stacklevel=2)
-    return model
+def convert_on_loading(model: nn.Module, scheme: Scheme, picks_input_block: bool) -> None:
+    """Pickled models name the hook, so it must keep its name and its module."""
+    model.register_load_state_dict_pre_hook(functools.partial(_convert_what_is_stored, scheme, picks_input_block))

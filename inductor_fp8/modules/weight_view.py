@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_READ_ONLY = (
+READ_ONLY = (
     "The `.weight` of an FP8 layer is computed from its FP8 values, so writing into it would be lost. "
     "Change the weight before fp8.convert, or assign a whole new one: `layer.weight = nn.Parameter(...)`."
 )
@@ -46,7 +46,7 @@ class WeightView(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
-            raise RuntimeError(_READ_ONLY)
+            raise RuntimeError(READ_ONLY)
         follows_dtensor = bool(args) and is_sharded(args[0])  # which would dispatch first, and refuse this class
         if follows_dtensor or function in _NEED_MEMORY or function == Tensor.data.__set__:  # type: ignore[attr-defined]
             args = tree_map_only(cls, lambda view: view._values(), args)
@@ -59,7 +59,7 @@ class WeightView(Tensor):
         for position, argument in enumerate(operator._schema.arguments):
             given = args[position] if position < len(args) else kwargs.get(argument.name)
             if argument.is_write and any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
-                raise RuntimeError(_READ_ONLY)
+                raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(cls, lambda view: view._values(), (args, kwargs))
         result = operator(*args, **kwargs)
         if operator.is_view:  # or a write through the view would go unnoticed

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..formats import FLOAT_DTYPES, FP8_DTYPES
 from ..layout import WHOLE, Block, block_counts, is_single, scale_shape
+from ..packed_format import MOST_IN_A_PAD_WORD
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype], fix: str = "") -> None:
@@ -40,8 +41,8 @@ def check_block(name: str, block: Block) -> None:
 
 
 def check_row_dim(row_dim: int | None) -> None:
-    if row_dim is not None and (row_dim <= 0 or row_dim % 4 != 0):
-        raise ValueError(f"`row_dim` must be a positive multiple of 4, but is {row_dim}.")
+    if row_dim is not None and (not 0 < row_dim <= MOST_IN_A_PAD_WORD or row_dim % 4 != 0):
+        raise ValueError(f"`row_dim` must be a positive multiple of 4 under 2^31, but is {row_dim}.")
 
 
 def check_scale(name: str, scale: Tensor, x: Tensor, block_name: str, block: Block) -> None:

@@ -6,7 +6,15 @@ from torch import Tensor
 
 from ..device import gpu_of
 from ..layout import as_matrix, is_empty
-from ..packed_format import AMAX_OFFSET, Hfp8, buckets_for_packing, extra_skip, hfp8, raises_tiny_amax
+from ..packed_format import (
+    AMAX_OFFSET,
+    MOST_IN_A_PAD_WORD,
+    Hfp8,
+    buckets_for_packing,
+    extra_skip,
+    hfp8,
+    raises_tiny_amax,
+)
 from .checks import check_floats, check_row_dim
 from .gradients import differentiate
 from .library import Function, define
@@ -39,6 +47,10 @@ def reference(x: Tensor, forward: bool, row_dim: int | None) -> Tensor:
 def _check(x: Tensor, forward: bool, row_dim: int | None = None) -> None:
     check_floats("x", x)
     check_row_dim(row_dim)
+    if isinstance(count := buckets_for_packing(x.shape[-1], row_dim).per_row, int) and count > MOST_IN_A_PAD_WORD:
+        raise ValueError(
+            f"A row of `x` would have {count} buckets, and the format counts to 2^31. Pass a larger `row_dim`."
+        )
 
 
 def _prepare(x: Tensor, forward: bool, row_dim: int | None = None) -> Function:
