@@ -21,7 +21,10 @@ def _seconds(name: str, is_converted: bool) -> float:
         architecture, make_inputs = models.TUNED[name]
         model, inputs = models.build(architecture, *[fp8.convert] * is_converted), make_inputs()
         compiled, start = torch.compile(model), time.perf_counter()
-        compiled(*inputs)
+        try:
+            compiled(*inputs)
+        except Exception as error:  # Inductor's own cannot be pickled
+            raise RuntimeError(f"{name}: {error}") from None
         torch.cuda.synchronize()
         return time.perf_counter() - start
 

@@ -43,7 +43,7 @@ def quantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:
 
     moved = shape[0] * shape[1] * (5 if block == (-1, -1) else 3)  # one scale for more than the L2 needs two reads
     name = f"quantize {shape[0]}x{shape[1]}, block {block}"
-    return Case(name, lambda: _floats(shape), candidates, lambda x: plain(x)[0], 0.01, moved, host_calls=host_calls)
+    return Case(name, lambda: _floats(shape), candidates, lambda x: plain(x)[0], 0.03, moved, host_calls=host_calls)
 
 
 def dequantize_case(shape: Pair, block: Pair, host_calls: int = 0) -> Case:

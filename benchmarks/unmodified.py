@@ -88,7 +88,7 @@ def _measure(name: str, takeover: bool, all_compiled: Any, gpu: Any) -> dict[str
 def main() -> None:
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
     context, runs = multiprocessing.get_context("forkserver"), [(name, on) for name in MODELS for on in (True, False)]
-    context.set_forkserver_preload(["torch._inductor.compile_fx", "timm", "transformers.modeling_utils"])
+    context.set_forkserver_preload(["torch._inductor.compile_fx"])
     with context.Manager() as manager, ProcessPoolExecutor(len(runs), context) as pool:
         shared = manager.Barrier(len(runs)), manager.Lock()
         jobs = {(name, "on" if on else "off"): pool.submit(_measure, name, on, *shared) for name, on in runs}

@@ -15,11 +15,10 @@ from inductor_fp8.layout import is_single
 
 from . import activations
 from .gemm_launch import Gemm, Step, Value
-from .nodes import CAST, value
+from .nodes import CAST, RESHAPES, value
 
 aten = torch.ops.aten
 
-RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 _NAMES = """
     abs add clamp_max clamp_min div eq erf exp exp2 ge gt le lt maximum minimum mul ne neg reciprocal relu rsqrt sigmoid
     sub tanh where

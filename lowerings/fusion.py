@@ -5,7 +5,7 @@ It runs after Inductor's patterns. Until then `quantize` and `dequantize` stay w
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from torch._inductor.pattern_matcher import (
     compute_mutation_region_ids,
     stable_topological_sort,
 )
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.layout import COMPUTED_KINDS, GROUP, has_partial_blocks
+from inductor_fp8.layout import COMPUTED_KINDS, GROUP
 from inductor_fp8.ops import dequantize, quantize
 
 from . import chains, decompositions, gemm_nodes, norm_groups, weight_only
@@ -31,7 +30,8 @@ from .decisions import layer_name
 from .gemm import lower
 from .gemm_launch import Gemm, Quantizer, Scale
 from .gemm_nodes import problem_of
-from .nodes import arguments, has_tag, value
+from .nodes import RESHAPES, arguments, before_views, has_tag, is_view, value
+from .quantize import quantizer_for
 
 _MOST_SIDE_BY_SIDE = 4  # their results are all alive at once
 
@@ -44,10 +44,6 @@ def _gpu(gemm: Gemm) -> Gpu:
     gpu = gpu_of(value(gemm.x).device)
     assert gpu is not None
     return gpu
-
-
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target in (*chains.RESHAPES, operator.getitem)
 
 
 def _share_quantizers(graph: Graph) -> None:
@@ -69,7 +65,7 @@ def _consumers(node: Node) -> Iterator[Node]:
     """Those that use `node` or a view of it, views included."""
     for user in node.users:
         yield user
-        if _is_view(user):
+        if is_view(user):
             yield from _consumers(user)
 
 
@@ -95,9 +91,7 @@ class _Rewriter:
         x, block, *_ = arguments(quantizer)
         if free_symbols(value(x)) or norm_groups.follows_norm(quantizer):
             return False
-        source: Any = x
-        while _is_view(source):
-            source = source.args[0]
+        source = before_views(x)
         is_computed = has_tag(source, torch.Tag.pointwise) or chains.is_pointwise(source)
         return value(x).is_contiguous() and (
             not is_computed or tuple(block) == GROUP or chains.ending_at(x, self.products) is not None
@@ -164,7 +158,7 @@ class _Rewriter:
 
     def _gains_from_its_own_buffer(self, node: Node) -> bool:
         """An epilogue can only be fused into a whole buffer."""
-        while len(node.users) == 1 and next(iter(node.users)).target in chains.RESHAPES:
+        while len(node.users) == 1 and next(iter(node.users)).target in RESHAPES:
             node = next(iter(node.users))
         has_epilogue = any(has_tag(user, torch.Tag.pointwise) for user in node.users)
         return has_epilogue or not all(map(_takes_any_strides, _consumers(node)))
@@ -206,22 +200,8 @@ class _Fusion(PatternMatcherPass):
         return super().apply(module)
 
 
-def _quantizer_for(node: Node) -> Callable[..., Any] | None:
-    """Inductor pads partial blocks value by value, several times slower than the operator. A package cannot call it."""
-    source, block, _, given_scale, _ = arguments(node)
-    x = value(source)
-    if (
-        gpu_of(x.device)
-        and given_scale is None
-        and has_partial_blocks(x.shape, block)
-        and V.aot_compilation is not True
-    ):
-        return None
-    return norm_groups.quantize_in_norm if norm_groups.follows_norm(node) else decompositions.quantize_in_steps
-
-
 def install() -> None:
     fusion = _Fusion()
-    decompositions.register_late(quantize.operator, _quantizer_for, fusion)
+    decompositions.register_late(quantize.operator, quantizer_for, fusion)
     decompositions.register_late(dequantize.operator, lambda node: dequantize.reference, fusion)
     pass_patterns.append(fusion)

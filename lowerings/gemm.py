@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V, ops
 from torch.utils._pytree import tree_map_only
 
 from inductor_fp8.device import Gpu, gpu_of
-from inductor_fp8.kernels import gemm_plan
+from inductor_fp8.kernels import gemm_config, gemm_plan
 from inductor_fp8.kernels.gemm_plan import FEW_ROWS, MOST_TUNED_SIZE
 from inductor_fp8.layout import COMPUTED_KINDS, ceil_div
 from inductor_fp8.ops import linear, quantize, scaled_mm
@@ -70,14 +70,14 @@ def _run_steps(gemm: Gemm, shape: Sequence[sympy.Expr]) -> Any:
     return list(values.values())[-1]
 
 
-def _plan(problem: gemm_plan.Problem, a: Any, gpu: Gpu) -> gemm_plan.Variants:
+def _plan(problem: gemm_config.Problem, a: Any, gpu: Gpu) -> gemm_config.Variants:
     m, k = map(sympy.sympify, a.get_size())
     variants = [(None, gemm_plan.plan(problem, gpu))] if m.is_number else gemm_plan.plan_dynamic(problem, gpu)
     for limit in (FEW_ROWS, MOST_TUNED_SIZE):
         sizes.holds(sympy.Le(m, limit))  # so that the other side gets its own graph
 
-    def adjusted(config: gemm_plan.Config) -> gemm_plan.Config:
-        if not isinstance(config, gemm_plan.FewRows):
+    def adjusted(config: gemm_config.Config) -> gemm_config.Config:
+        if not isinstance(config, gemm_config.FewRows):
             return config
         config = config._replace(has_tail=config.has_tail or not k.is_number)
         follows_inductor = isinstance(V.graph.try_get_buffer(a.get_name()), ir.ComputedBuffer)

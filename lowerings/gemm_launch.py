@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inductor_fp8.kernels.gemm_plan import Problem
+from inductor_fp8.kernels.gemm_config import Problem
 from inductor_fp8.layout import ceil_div
 
 

@@ -7,7 +7,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from inductor_fp8.device import gpu_of
-from inductor_fp8.kernels.gemm_plan import Problem
+from inductor_fp8.kernels.gemm_config import Problem
 from inductor_fp8.layout import Block, matrix_shape, scale_kind
 from inductor_fp8.ops import linear, scaled_mm
 

@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from inductor_fp8 import notes
 from inductor_fp8.device import Gpu
-from inductor_fp8.kernels import gemm_plan
-from inductor_fp8.kernels.gemm_plan import FewRows, Hopper, Portable, Problem, Variants
+from inductor_fp8.kernels import gemm_config
+from inductor_fp8.kernels.gemm_config import FewRows, Hopper, Portable, Problem, Variants
 from inductor_fp8.layout import ceil_div
 
 from . import compat, cpp_launch, prologue
@@ -173,7 +173,7 @@ class _HopperKernel(_GemmKernel):
         bodies = [*(node._body for node in self.epilogue), *([prologue.trace(job.chain)] if job.chain else [])]
         storing = job.problem, is_heavy(self.epilogue), calls_functions(bodies)
         self._variants = [
-            (most, gemm_plan.hopper_config(config[0], config[1], *storing)) for most, config in job.variants
+            (most, gemm_config.hopper_config(config[0], config[1], *storing)) for most, config in job.variants
         ]
         # Descriptors from the host save 1.5 to 3 us, but only the wrapper's own call can build them.
         if V.graph.cpp_wrapper:

@@ -13,13 +13,12 @@ from inductor_fp8.ops.library import with_all_arguments
 aten, prims = torch.ops.aten, torch.ops.prims
 
 CAST = prims.convert_element_type.default
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 _SCANS = (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
 _UNTAGGED_POINTWISE = (
-    aten._unsafe_view.default,
     aten.clone.default,
     prims.fma.default,
     aten.copy.default,
-    operator.getitem,
     dequantize.operator,
 )
 
@@ -41,9 +40,18 @@ def is_reduction(node: Node) -> bool:
     return has_tag(node, torch.Tag.reduction) or node.target in (*_SCANS, quantize.operator)
 
 
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target in (*RESHAPES, operator.getitem)
+
+
+def before_views(node: Any) -> Any:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
 def is_pointwise_or_view(node: Node) -> bool:
-    is_view = getattr(node.target, "is_view", False)
-    return is_view or node.target in _UNTAGGED_POINTWISE or has_tag(node, torch.Tag.pointwise)
+    return is_view(node) or node.target in _UNTAGGED_POINTWISE or has_tag(node, torch.Tag.pointwise)
 
 
 def reachable(

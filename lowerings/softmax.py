@@ -28,7 +28,6 @@ MOST_READ_ACROSS = 256
 """Slices up to this long can be read along another dim than their own, from the L1, and so be transposed for free."""
 
 _FEWEST_ELEMENTS = 1 << 16
-_SHORTEST_REDUCED = 8  # Inductor unrolls shorter slices, into several kernels
 
 
 def _order_of_dims(x: Any, dim: int, whole: Sequence[prologue.Read]) -> list[int]:
@@ -113,7 +112,9 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
     wastes_little = 32 < length <= 64 or (16 <= length <= 1024 and length == power_of_two(length))
     is_short_row = statically_known_true(x.stride(dim) == 1) and wastes_little
     is_small = isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS
-    return is_short_row or (is_small and length >= _SHORTEST_REDUCED)
+    # Inductor unrolls a very short slice and splits a long column, each into several kernels.
+    is_one_kernel = length >= 8 and (length <= 128 or statically_known_true(x.stride(dim) == 1))
+    return is_short_row or (is_small and is_one_kernel)
 
 
 def _meaning(x: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from inductor_fp8 import config
 from inductor_fp8.device import Gpu, gpu_of
 from inductor_fp8.formats import FLOAT_DTYPES, FP8_DTYPES
-from inductor_fp8.kernels.gemm_plan import FEW_ROWS, is_one_crowded_wave
-from inductor_fp8.layout import is_single
+from inductor_fp8.kernels.gemm_cost import is_one_crowded_wave
+from inductor_fp8.kernels.gemm_plan import FEW_ROWS
+from inductor_fp8.layout import ceil_div, is_single
 from inductor_fp8.ops import scaled_mm
 
 from . import compat
@@ -39,7 +40,9 @@ def is_faster(m: int, n: int, k: int, per_tensor: bool, fast_accumulation: bool,
     has_whole_lines = k % 128 == 0  # otherwise loads straddle cache lines, which torch's multicast suffers less from
     if not per_tensor and not fast_accumulation:
         is_crowded = k > 2048 and is_one_crowded_wave(m, n, gpu)  # which multicast relieves too
-        return m <= FEW_ROWS or ((has_whole_lines or m >= 2048) and not is_crowded)
+        is_one_wave = gpu.multiprocessors // 4 < ceil_div(m, 128) * ceil_div(n, 128) <= gpu.multiprocessors
+        is_ragged = k > 1024 and is_one_wave and (m % 128 != 0 or n % 128 != 0)  # its programs drift apart
+        return m <= FEW_ROWS or ((has_whole_lines or m >= 2048) and not is_crowded and not is_ragged)
     # Per-tensor scales go to cuBLASLt, which has more tile shapes than we do.
     if m <= (32 if per_tensor else FEW_ROWS):
         return has_whole_lines or k <= 4096

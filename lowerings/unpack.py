@@ -28,7 +28,9 @@ def _unit(*values: Any) -> int:
 class _UnpackKernel(CallbackKernel):
     """`call` is the call of a device function, with fields for the arguments that only the kernel can name."""
 
-    imports = "from inductor_fp8.kernels.unpack import sum_pads, unpack"
+    imports = """
+from inductor_fp8.kernels.intrinsics import take_turn
+from inductor_fp8.kernels.unpack import sum_pads, unpack"""
 
     def __init__(
         self,
@@ -40,8 +42,10 @@ class _UnpackKernel(CallbackKernel):
         buckets: Buckets,
         alignment: int,
     ) -> None:
-        super().__init__(result, inputs, programs, warps)
-        self._call, self._buckets, self._alignment = call, buckets, alignment
+        gpu = gpu_of(result.get_device_or_error())
+        overlaps = gpu is not None and gpu.should_overlap(sizes.hint(sizes.in_integers(programs)))
+        super().__init__(result, inputs, programs, warps, overlaps)
+        self._call, self._buckets, self._alignment = f"take_turn({overlaps})\n{call}", buckets, alignment
 
     def body_source(self) -> str:
         packed, buckets, unit = self.inputs["PACKED"], self._buckets, self._alignment

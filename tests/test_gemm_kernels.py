@@ -10,26 +10,26 @@ from support.oracle import E4M3, E5M2, assert_product, assert_same_bits, exact_p
 
 import inductor_fp8 as fp8
 from inductor_fp8.device import Gpu
-from inductor_fp8.kernels import gemm, gemm_plan
+from inductor_fp8.kernels import gemm, gemm_config
 from inductor_fp8.kernels.gemm_hopper_schedule import for_each_tile
 
 H100, A100 = Gpu((9, 0), 132), Gpu((8, 0), 108)
 
 
-@pytest.mark.parametrize("tile", gemm_plan.FEW_ROWS_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.FEW_ROWS_TILES, ids=str)
 def test_few_rows(kernel_device, force, tile):
-    force(lambda problem: gemm_plan.few_rows_config(*tile, problem, H100))
+    force(lambda problem: gemm_config.few_rows_config(*tile, problem, H100))
     for k in (144, 4240):
         arguments = operands(tile[0] + 3, tile[1] + 5, k, kernel_device)
         assert_product(result := fp8.scaled_mm(*arguments), exact_product(*arguments))
     assert kernel_device == "cpu" or all(torch.equal(fp8.scaled_mm(*arguments), result) for _ in range(100))
 
 
-@pytest.mark.parametrize("tile", gemm_plan.PORTABLE_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.PORTABLE_TILES, ids=str)
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["native", "decoded"])
 def test_portable(kernel_device, force, monkeypatch, tile, gpu):
     monkeypatch.setattr(gemm, "gpu_of", lambda device: gpu)
-    force(lambda problem: gemm_plan.portable_config(tile, problem, gpu))
+    force(lambda problem: gemm_config.portable_config(tile, problem, gpu))
     arguments = operands(tile[0] + 3, tile[1] + 5, 301, kernel_device, E4M3, E5M2)
     assert_product(fp8.scaled_mm(*arguments), exact_product(*arguments))
 
@@ -37,19 +37,19 @@ def test_portable(kernel_device, force, monkeypatch, tile, gpu):
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_decoding_by_bits_is_exact_for_every_code(kernel_device, force, monkeypatch, dtype):
     monkeypatch.setattr(gemm, "gpu_of", lambda device: A100)
-    force(lambda problem: gemm_plan.portable_config(gemm_plan.PORTABLE_TILES[1], problem, A100))
+    force(lambda problem: gemm_config.portable_config(gemm_config.PORTABLE_TILES[1], problem, A100))
     codes = torch.arange(256, dtype=torch.uint8, device=kernel_device).view(dtype)[:, None]
     one = torch.ones(1, 1, device=kernel_device).to(E4M3)
     assert_same_bits(fp8.scaled_mm(codes, one, 1.0, 1.0, out_dtype=torch.float32), codes.float() + 0.0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", gemm_plan.HOPPER_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.HOPPER_TILES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.float16, True), (torch.float32, False)]
 )
 def test_hopper(force, tile, dtype, is_heavy):
-    force(lambda problem: gemm_plan.hopper_config(*tile, problem, is_heavy))
+    force(lambda problem: gemm_config.hopper_config(*tile, problem, is_heavy))
     # One tile; an odd band; a split last wave; an odd band beside a whole last wave; several waves.
     for size in [
         (1, 16, 16),

@@ -5,7 +5,8 @@ import torch
 from support.oracle import E4M3, E5M2
 
 from inductor_fp8.device import Gpu
-from inductor_fp8.kernels.gemm_plan import FewRows, Hopper, Portable, Problem, plan, plan_dynamic
+from inductor_fp8.kernels.gemm_config import FewRows, Hopper, Portable, Problem
+from inductor_fp8.kernels.gemm_plan import plan, plan_dynamic
 
 H100 = Gpu((9, 0), 132)
 

@@ -6,7 +6,7 @@ from support.oracle import E4M3, E5M2, assert_product, assert_same_bits, compile
 
 import inductor_fp8 as fp8
 from inductor_fp8.device import Gpu
-from inductor_fp8.kernels import gemm, gemm_plan
+from inductor_fp8.kernels import gemm, gemm_config, gemm_plan
 
 H100, A100 = Gpu((9, 0), 132), Gpu((8, 0), 108)
 ROW, TENSOR, GROUP, BLOCK = (1, -1), (-1, -1), (1, 128), (128, 128)
@@ -30,17 +30,17 @@ def check_weight_only(m, n, k, block, device, dtype=torch.bfloat16, weight_dtype
     torch.testing.assert_close(result.double(), exact, rtol=0.51 * torch.finfo(dtype).eps, atol=1e-5 * k**0.5)
 
 
-@pytest.mark.parametrize("tile", gemm_plan.FEW_ROWS_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.FEW_ROWS_TILES, ids=str)
 def test_few_rows_with_blocks(kernel_device, force, tile):
-    force(lambda problem: gemm_plan.few_rows_config(*tile, problem, H100))
+    force(lambda problem: gemm_config.few_rows_config(*tile, problem, H100))
     check_scaled(tile[0] + 3, 133, 1168, GROUP, BLOCK, kernel_device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", gemm_plan.HOPPER_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.HOPPER_TILES, ids=str)
 @pytest.mark.parametrize("blocks", [(GROUP, ROW), (GROUP, BLOCK), (ROW, BLOCK)], ids=str)
 def test_hopper_with_blocks(force, tile, blocks):
-    force(lambda problem: gemm_plan.hopper_config(*tile, problem))
+    force(lambda problem: gemm_config.hopper_config(*tile, problem))
     for size in [(3, 272, 640), (129, 144, 144), (5500, 3008, 384), (1280, 3600, 1296), (9000, 2048, 2048)]:
         check_scaled(*size, *blocks, "cuda")
 
@@ -61,9 +61,9 @@ def test_group_scales_may_have_any_strides(kernel_device, force):
     assert_same_bits(result.view(200, 200) + 0.0, (left @ right.T).bfloat16() + 0.0)
 
 
-@pytest.mark.parametrize("tile", gemm_plan.WEIGHT_ONLY_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.WEIGHT_ONLY_TILES, ids=str)
 def test_weight_only(kernel_device, force, tile):
-    force(lambda problem: gemm_plan.weight_only_config(*tile, problem, H100))
+    force(lambda problem: gemm_config.weight_only_config(*tile, problem, H100))
     check_weight_only(tile[0] + 3, tile[1] + 5, 1168, ROW, kernel_device)
 
 

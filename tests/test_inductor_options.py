@@ -1,5 +1,10 @@
 """The plugin beside Inductor's options, a user's own passes, and warm caches."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +55,29 @@ def test_options(options, rows):
         for _ in range(3):
             assert relative_error(compiled(x), model(x)) < 0.02
     assert "".join(sources).count("_gemm(") >= 3 and "softmax_slices(" in "".join(sources)
+
+
+IN_WORKERS = """
+import torch, test_inductor_options as tests
+from torch._inductor.async_compile import AsyncCompile
+AsyncCompile.wait_pool_ready()
+assert AsyncCompile.use_process_pool()
+for rows in (48, 2500):
+    torch.compiler.reset()
+    tests.test_options({}, rows)
+"""
+
+
+@pytest.mark.gpu
+def test_kernels_compile_in_worker_processes(tmp_path):
+    """Inductor only hands kernels to its workers once they have started, which a short test would not wait for."""
+    caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path))
+    environment = os.environ | caches | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+    environment.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    done = subprocess.run(
+        [sys.executable, "-c", IN_WORKERS], cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 class Recorder(CustomGraphPass):

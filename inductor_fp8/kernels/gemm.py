@@ -12,8 +12,8 @@ from torch import Tensor
 from ..device import Gpu, gpu_of
 from ..layout import PER_ROW, Block, aligned_copy, as_matrix, common_unit, is_single, scale_kind
 from . import gemm_plan
+from .gemm_config import Config, FewRows, Hopper, Portable, Problem
 from .gemm_few_rows import few_rows_gemm
-from .gemm_plan import Config, FewRows, Hopper, Portable, Problem
 from .gemm_portable import portable_gemm
 from .launch import Launch, allocator
 from .trust import tuned_kernels_work

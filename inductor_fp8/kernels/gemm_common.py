@@ -17,7 +17,7 @@ multiply the input by several layers' weights, which must have the same strides.
     prefetch  prefetch(rows, cols, mask, output), which may warm the L2 for loads that `store` makes
     DTYPE     what the result is rounded to
 
-and then the fields of their config in `gemm_plan`. They are right at any size, and for a grid larger than needed.
+and then the fields of their config in `gemm_config`. They are right at any size, and for a grid larger than needed.
 """
 
 import triton

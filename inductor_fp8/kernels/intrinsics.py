@@ -1,8 +1,9 @@
 """Instructions and small functions that Triton lacks. They work in Triton and in Gluon kernels."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from .. import ptx
 
@@ -95,10 +96,18 @@ def widen_fp8(x: tl.tensor, DTYPE: tl.constexpr, TOGETHER: tl.constexpr = 4) -> 
     return x.to(DTYPE)
 
 
+def _is_for_sm89(_semantic: Any = None) -> tl.constexpr:
+    """Triton's own `target_info` asks the driver, which fails in Inductor's forked compile workers."""
+    return tl.constexpr(_semantic is not None and _semantic.builder.options.arch == "sm89")
+
+
+vars(_is_for_sm89)["__triton_builtin__"] = True  # which gets it `_semantic`, except in the interpreter
+
+
 @triton.jit
 def cast_to_fp8(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From fp32, with one rounding, saturating."""
-    if not cuda_capability_geq(9):
+    if _is_for_sm89():
         x = _run(_ROUND_TO_E5M2 if DTYPE.is_fp8e5() else _ROUND_TO_E4M3, x)
     return x.to(DTYPE)
 

@@ -138,6 +138,7 @@ def _plan_columns(problem: Problem) -> Config | None:
     reduced = min(padded, max(1 if is_short else padded // 16, run // inners))
     share = min(problem.vector, _at_most(64 // problem.weight // ceil_div(problem.length, reduced)))
     if reduced == 1:
+        share = 1 if math.prod(problem[:3]) <= _FEW_ELEMENTS else share
         return _whole(problem, 1, _width_without_waste(problem.inners, 128 * share, 128), share, 4)
     if reduced * inners <= 32:  # many tiny slices
         return _whole(

@@ -199,6 +199,7 @@ def stock_code(size, per_tensor=False, fast=False):
     [
         ((4096, 4096, 4096), False, False, True),
         ((1300, 1024, 4096), False, False, False),
+        ((2177, 256, 8192), False, False, False),
         ((4096, 4096, 4096), False, True, False),
         ((4096, 4096, 768), False, True, True),
         ((16, 4096, 4096), False, True, True),

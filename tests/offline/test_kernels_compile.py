@@ -9,7 +9,7 @@ from support.oracle import E4M3, E5M2, operands
 
 import inductor_fp8 as fp8
 from inductor_fp8 import device
-from inductor_fp8.kernels import gemm, gemm_plan, launch
+from inductor_fp8.kernels import gemm, gemm_config, gemm_plan, launch
 from inductor_fp8.ops.library import forget_prepared_calls
 
 H100 = device.Gpu((9, 0), 132)
@@ -36,12 +36,12 @@ def assert_fits(kernel):
     assert "STL" not in offline.machine_code(kernel), "registers spill"
 
 
-@pytest.mark.parametrize("tile", gemm_plan.HOPPER_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.HOPPER_TILES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "is_heavy"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)]
 )
 def test_hopper(compiled, monkeypatch, tile, dtype, is_heavy):
-    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_plan.hopper_config(*tile, problem, is_heavy))
+    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_config.hopper_config(*tile, problem, is_heavy))
     fp8.scaled_mm(*operands(32, 32, 32, "cpu"), out_dtype=dtype)
     code = offline.machine_code(compiled[0])
     assert compiled[0].metadata.shared <= 232448
@@ -50,19 +50,19 @@ def test_hopper(compiled, monkeypatch, tile, dtype, is_heavy):
     assert code.count("WARPGROUP.DEPBAR") <= code.count("QGMMA") // 4
 
 
-@pytest.mark.parametrize("tile", gemm_plan.FEW_ROWS_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.FEW_ROWS_TILES, ids=str)
 def test_few_rows(compiled, monkeypatch, tile):
-    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_plan.few_rows_config(*tile, problem, gpu))
+    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_config.few_rows_config(*tile, problem, gpu))
     fp8.scaled_mm(*operands(8, 16, 8192, "cpu"))
     assert_fits(compiled[0])
     assert all(instruction in offline.machine_code(compiled[0]) for instruction in ("QGMMA", "LDGSTS.E.BYPASS.128"))
 
 
 @pytest.mark.parametrize("gpu", [(8, 0), (8, 9), (9, 0), (10, 0)], ids=str)
-@pytest.mark.parametrize("tile", gemm_plan.PORTABLE_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_config.PORTABLE_TILES, ids=str)
 def test_portable(compiled, capability, monkeypatch, gpu, tile):
     capability(gpu)
-    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_plan.portable_config(tile, problem, gpu))
+    monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_config.portable_config(tile, problem, gpu))
     fp8.scaled_mm(*operands(32, 32, 256, "cpu", E4M3, E5M2))
     assert_fits(compiled[0])
     assert compiled[0].metadata.shared <= 101376, "the most that an sm_89 GPU has"

@@ -133,9 +133,9 @@ def install():
     _patch_inductor()
 
     from inductor_fp8 import device
-    from inductor_fp8.kernels import gemm_plan, peers, trust
+    from inductor_fp8.kernels import gemm_cost, peers, trust
 
     device._query = lambda where: device.Gpu((9, 0), 132) if where.type == "cpu" else None
     trust._TESTED_VERSIONS = ("", "")
-    gemm_plan._hopper_cost = lambda *args: math.inf
+    gemm_cost.hopper_cost = lambda *args: math.inf
     peers._PATIENCE = tl.constexpr(2)  # programs run one after another here, so all but the last give up

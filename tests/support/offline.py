@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 import types
+from unittest import mock
 
 import torch
 import triton
@@ -148,7 +149,9 @@ def compile_kernels(code):
         ]
     )
     tuners = [getattr(PyCodeCache.load(source), name) for name, source in sources]
-    return [tuner._precompile_config(tuner.configs[0]).kernel for tuner in tuners]
+    # Inductor's compile workers are forked, and cannot ask the GPU what it is.
+    with mock.patch.object(_Driver, "get_current_target", side_effect=AssertionError("a kernel asked the driver")):
+        return [tuner._precompile_config(tuner.configs[0]).kernel for tuner in tuners]
 
 
 def machine_code(kernel):

@@ -1,0 +1,80 @@
+"""How long each tuned GEMM kernel takes with a config, in microseconds, fitted to an H100."""
+
+import math
+
+from ..device import Gpu
+from ..layout import ceil_div
+from .gemm_config import FewRows, Hopper, Problem, rows_read
+
+
+def straddling(k: int) -> tuple[float, bool]:
+    """The share of a row's 128-byte pieces that span two cache lines, and whether some also split a 32-byte sector."""
+    return 1 - math.gcd(k, 128) / 128, k % 32 != 0
+
+
+def _with_dram(cost: float, problem: Problem) -> float:
+    """A soft maximum of `cost` and the time to read the operands once."""
+    reading = (problem.m + problem.n * problem.parts) * problem.k / 2.8e6 * (1.2 if problem.k % 64 else 1)
+    return (cost**4 + reading**4) ** 0.25
+
+
+def is_one_crowded_wave(m: int, n: int, gpu: Gpu) -> bool:
+    """Whether tiles of 128 x 128 all run at once, over most of the GPU. The L2 is then what is short."""
+    return gpu.multiprocessors // 2 < ceil_div(m, 128) * ceil_div(n, 128) <= gpu.multiprocessors
+
+
+def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
+    bands = config.programs(problem.m, problem.n)
+    bands_each = ceil_div(bands, gpu.multiprocessors)
+    lines, sectors = straddling(problem.k)
+    # Loading 128 bytes of one row. It is mostly the L2 that is short, so it is faster while multiprocessors idle.
+    busy = min(1, bands / gpu.multiprocessors / min(config.bands, bands_each))
+    is_ragged = problem.m % 128 != 0  # TMA fills the rows past M more slowly than it loads real ones
+    row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.68 + 0.32 * busy) * (1 + 0.25 * is_ragged)
+    if config.block_n == 64 and is_ragged and (problem.k > 8192 or (problem.is_grouped and busy > 0.75)):
+        row *= 1.2  # the programs drift apart, and so no longer share their requests to the L2
+    width = config.block_n * problem.parts
+    one_band = max(0.05 + 0.06 * is_ragged + 0.002 * width, (128 + width) * row)
+    if config.bands == 1:
+        step = bands_each * one_band
+    else:  # a lone band has fewer stages here to hide the latency
+        pairs = bands_each // 2 if problem.m > 128 else 0
+        # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
+        is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
+        lone = 0.97 if is_crowded and not problem.is_grouped else 1.2
+        step = pairs * max(0.725 + 0.12 * problem.is_grouped, 384 * row) + (bands_each - 2 * pairs) * one_band * lone
+    return 2.9 + _with_dram(ceil_div(problem.k, 128) * step, problem)
+
+
+def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
+    programs = config.programs(problem.m, problem.n)
+    lines, sectors = straddling(problem.k)
+    steps = ceil_div(problem.k, 128 * config.slices) * config.slices
+    rows = ceil_div(programs, gpu.multiprocessors) * rows_read(config, problem)
+    row = 0.0016 * (1 + 0.23 * lines + 0.28 * sectors)
+    # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
+    # where the programs drift apart and each fetches them from DRAM.
+    is_wide, drifts = config.block_m * config.slices > 64, config.block_m < problem.m and problem.k > 8192
+    fetching_scales = 0.08 * steps / config.slices * problem.is_grouped
+    loading = rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts)
+    return 2.0 + _with_dram(loading + fetching_scales, problem) + 1e-3 * programs
+
+
+WEIGHT_ONLY_STEPS = {
+    (8, 16): (0.051, 0.06),
+    (16, 16): (0.096, 0.152),
+    (16, 32): (0.155, 0.15),
+    (32, 32): (0.32, 0.354),
+    (64, 32): (0.298, 0.482),
+    (64, 64): (0.468, 0.644),
+    (128, 64): (0.517, 0.622),
+    (256, 128): (1.49, 1.84),
+}
+"""Past 32 rows: a tile's cost for 128 of K, in a multiprocessor's first program and in each further one."""
+
+
+def weight_only_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
+    waves = ceil_div(config.programs(problem.m, problem.n), gpu.multiprocessors)
+    (first, further), (lines, sectors) = WEIGHT_ONLY_STEPS[config[:2]], straddling(problem.k)
+    steps = ceil_div(problem.k, 128 * config.slices) * config.slices * (1 + 0.16 * lines + 0.09 * sectors)
+    return waves * config.block_m * config.block_n / 14000 + steps * (first + (waves - 1) * further)
