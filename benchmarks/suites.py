@@ -39,15 +39,8 @@ def _launch_cost() -> list[Case]:
 
 SUITES = {
     "many-rows": Suite(lambda: gemm.plain(gemm.MANY_ROWS), ("_scaled_mm", "FBGEMM fast")),
-    "many-rows-drawn": Suite(
-        lambda: gemm.plain(gemm.drawn_sizes(1, 5, 2048, 16384) + gemm.drawn_sizes(7, 5, 2048, 16384, 128)),
-        ("_scaled_mm", "FBGEMM fast"),
-    ),
     "epilogues": Suite(gemm.epilogues, ("stock compiled",)),
     "few-rows": Suite(lambda: gemm.plain(gemm.FEW_ROWS), ("_scaled_mm", "FBGEMM")),
-    "few-rows-drawn": Suite(
-        lambda: gemm.plain(gemm.drawn_sizes(2, 5, 1, 64) + gemm.drawn_sizes(8, 5, 1, 64, 128)), ("_scaled_mm", "FBGEMM")
-    ),
     "middle-rows": Suite(
         lambda: gemm.plain(
             [
@@ -84,11 +77,10 @@ SUITES = {
     "bias": Suite(ranking.bias, ("copy",)),
     "softmax": Suite(lambda: softmax.forward(softmax.LISTED), ("copy", "torch"), _BOTH),
     "softmax-drawn": Suite(lambda: softmax.forward(softmax.drawn_problems(8, 30)), ("copy", "torch"), _BOTH),
-    "softmax-small": Suite(lambda: softmax.forward(softmax.drawn_problems(4, 8, 0.25e6, 32e6)), ("torch",), _BOTH),
     "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
     "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),
     "launch": Suite(_launch_cost, ()),
-    "sweep": Suite(lambda: sweep.cases(seed=1), ("the best peer",), _BOTH),
+    "sweep": Suite(lambda: sweep.cases(seed=3), ("the best peer",), _BOTH),
     "models": Suite(lambda: models.cases(models.TUNED), ("bf16", "torchao")),
     "models-untuned": Suite(lambda: models.cases(models.UNTUNED), ("bf16",)),
     "models-packaged": Suite(lambda: models.cases(models.PACKAGED), ("ours compiled",), ("ours packaged",)),

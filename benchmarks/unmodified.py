@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -92,9 +93,12 @@ def main() -> None:
     with context.Manager() as manager, ProcessPoolExecutor(len(runs), context) as pool:
         shared = manager.Barrier(len(runs)), manager.Lock()
         jobs = {(name, "on" if on else "off"): pool.submit(_measure, name, on, *shared) for name, on in runs}
-        table = pd.DataFrame({run: job.result() for run, job in jobs.items()}).T.unstack(sort=False)
+        rows = {run: job.result() for run, job in jobs.items() if not job.exception()}
+    table = pd.DataFrame(rows).T.unstack(sort=False)
     table = table.drop(columns=[("taken over", "off")])
     print(table.set_axis([", ".join(column) for column in table.columns], axis="columns").round(2).to_markdown())
+    if failures := [f"{run}: {job.exception()}" for run, job in jobs.items() if job.exception()]:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

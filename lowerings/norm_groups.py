@@ -95,6 +95,10 @@ def quantize_in_norm(x: Tensor, block: Any, dtype: torch.dtype, given_scale: Non
     return q.reshape(x.shape).contiguous(), scale.reshape(scale_shape(x.shape, GROUP))
 
 
+def computes_group_scales(features: Any) -> bool:
+    return any(isinstance(getattr(node.node, "data", None), GroupScales) for node in features.scheduler_nodes())
+
+
 def _import(kernel: Any, function: str) -> str:
     return kernel.helper_functions.add(f"from inductor_fp8.kernels.quantize_math import {function} as {{name}}\n")
 
@@ -125,4 +129,6 @@ def _once_for_each_group(store: Callable[..., None]) -> Callable[..., None]:
 
 def install() -> None:
     kernel: Any = TritonKernel
+    is_persistent = kernel.should_use_persistent_reduction
+    kernel.should_use_persistent_reduction = lambda self: computes_group_scales(self.features) or is_persistent(self)
     kernel.scan, kernel.store = _with_recipes(kernel.scan), _once_for_each_group(kernel.store)

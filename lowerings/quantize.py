@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch._inductor import config as inductor_config
 from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -27,14 +28,10 @@ def _is_slow_in_inductor(source: Any, block: Block) -> bool:
 
 
 def quantizer_for(node: Node) -> Callable[..., Any] | None:
-    """None where the operator's own kernels are faster than Inductor's. A package cannot call the operator."""
+    """None where the operator's own kernels are faster than Inductor's. A C++ wrapper cannot call it."""
     source, block, _, given_scale, _ = arguments(node)
     x = value(source)
-    if (
-        gpu_of(x.device)
-        and given_scale is None
-        and _is_slow_in_inductor(source, block)
-        and V.aot_compilation is not True
-    ):
+    is_in_cpp = V.aot_compilation is True or inductor_config.cpp_wrapper
+    if gpu_of(x.device) and given_scale is None and _is_slow_in_inductor(source, block) and not is_in_cpp:
         return None
     return norm_groups.quantize_in_norm if norm_groups.follows_norm(node) else decompositions.quantize_in_steps

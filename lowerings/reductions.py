@@ -10,7 +10,7 @@ from torch._inductor.runtime.hints import ReductionHint
 from inductor_fp8.layout import power_of_two
 
 from .arithmetic import divide_exactly
-from .norm_groups import LONGEST_ROW, GroupScales
+from .norm_groups import LONGEST_ROW, computes_group_scales
 
 _FOR_EACH_WARP = 1024  # with fewer, each warp's own division for the scale starts to show
 
@@ -41,7 +41,7 @@ def install() -> None:
     def create_kernels(self: Any, features: Any, arguments: Any, options: dict[str, Any]) -> Any:
         is_plain = list(arguments[0]) == ["x", "r0_"] and not options.get("mix_order_reduction")
         is_long = is_plain and _quantizes_whole_rows(features)
-        if not is_long and not any(isinstance(node.node.data, GroupScales) for node in features.scheduler_nodes()):
+        if not is_long and not computes_group_scales(features):
             return create(self, features, arguments, options)
         on_chip = {"override_persistent_reduction": True, "override_cooperative_reduction": False}
         kernels = create(self, features, arguments, options | on_chip)

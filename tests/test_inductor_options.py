@@ -57,6 +57,17 @@ def test_options(options, rows):
     assert "".join(sources).count("_gemm(") >= 3 and "softmax_slices(" in "".join(sources)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["cpp_wrapper", "benchmark_fusion"])
+def test_groups_after_a_long_norm_and_partial_groups(option):
+    def quantizers(x):
+        normed = F.rms_norm(x, (4096,))
+        return [(given, *fp8.quantize(given, (1, 128))) for given in (normed, x[:, :576] + 1)]
+
+    for given, *results in torch.compile(quantizers, options={option: True})(torch.randn(64, 4096, device="cuda")):
+        assert all(map(torch.equal, (x.float() for x in results), (x.float() for x in fp8.quantize(given, (1, 128)))))
+
+
 IN_WORKERS = """
 import torch, test_inductor_options as tests
 from torch._inductor.async_compile import AsyncCompile

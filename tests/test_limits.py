@@ -54,11 +54,12 @@ def test_linear_past_two_to_the_31_elements(interface, input_block):
 
 @pytest.mark.gpu
 def test_log_softmax_and_its_gradient_past_two_to_the_31_elements(interface):
-    tail = torch.randn(3, 3000, device="cuda").bfloat16().requires_grad_()
-    x = ending_in(tail.detach(), 2**31 // 3000 + 5).requires_grad_()
-    results = [(y := interface(fp8.log_softmax)(given, 1), *torch.autograd.grad(y, given, y)) for given in (x, tail)]
-    for result, expected in zip(*results, strict=True):
-        torch.testing.assert_close(result[-3:], expected)
+    tail = torch.randn(3, 3000, device="cuda").bfloat16()
+    x = ending_in(tail, 2**31 // 3000 + 5).requires_grad_()
+    y = interface(fp8.log_softmax)(x, 1)
+    last, (gradient,) = y[-3:].detach().float(), torch.autograd.grad(y, x, y)
+    torch.testing.assert_close(last.bfloat16(), tail.log_softmax(1))
+    torch.testing.assert_close(gradient[-3:].float(), last - last.exp() * last.sum(1, True), rtol=0.01, atol=0.01)
 
 
 @pytest.mark.gpu

@@ -45,6 +45,7 @@ CASES = [
     ((300, 139), (128, 128), torch.float16, E4M3),
     ((10, 21), (3, 5), torch.float16, E4M3),
     ((3, 9), (2**40, 2**40), torch.float32, E4M3),
+    ((3, 9), (2, 2**40), torch.float32, E4M3),
     ((9,), (1, -1), torch.float32, E4M3),
 ]
 

@@ -139,7 +139,7 @@ def few_rows_gemm(
     else:
         a_stack = a_rows, a_starts, a_rows < M
     # Past the end, the tile before is read again. Copies of one row would queue for the same line of the L2.
-    b_rows = tl.where(b_rows < width, b_rows, tl.maximum(b_rows - BLOCK_N, 0))
+    b_rows = tl.minimum(tl.where(b_rows < width, b_rows, tl.maximum(b_rows - BLOCK_N, 0)), width - 1)
     b_stack = b_rows, b_starts, tl.full(b_rows.shape, True, tl.int1)
     by_column: tl.tuple = ()
     totals: tl.tuple = ()

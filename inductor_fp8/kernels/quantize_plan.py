@@ -55,5 +55,7 @@ def plan_elementwise(m: int, k: int, block: Block) -> Elementwise:
 def is_faster_flat(k: int, block: Block, divides: bool) -> bool:
     """Whether to ignore the rows of a contiguous tensor, which would break up its vectors. Each element then looks up
     a scale of its own, which is too slow to divide by."""
-    is_exact = k > 2 and block[0] > 0 and (block[0] * k + FLAT_TILE) * k < 1 << 32  # the kernel's division
+    is_exact = (
+        k > 2 and block[0] > 0 and block[1] < 1 << 31 and (block[0] * k + FLAT_TILE) * k < 1 << 32
+    )  # the kernel's division
     return tuple(block) == PER_TENSOR or (k % 4 != 0 and is_exact and not divides)

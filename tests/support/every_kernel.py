@@ -40,6 +40,15 @@ def _gated(m, n, k):
     return block, _floats(m, k), *fp8.quantize(_floats(n, k)), *fp8.quantize(_floats(n, k))
 
 
+def _side_by_side(m, widths, k):
+    """Only a compiled graph joins them, and leaves whole tiles in the gap between them."""
+
+    def layers(a, scale, *weights):
+        return [fp8.scaled_mm(a, weights[at], scale, weights[at + 1]).amax(0) for at in (0, 2)]
+
+    return layers, *(x for rows in (m, *widths) for x in fp8.quantize(_floats(rows, k)))
+
+
 def _quantize(m, k, block):
     def there_and_back(x):
         q, scale = fp8.quantize(x, block)
@@ -87,6 +96,7 @@ CALLS = {
     "grouped, gated": lambda: _gated(1153, 1936, 640),
     "few rows, rows": lambda: _product(13, 1000, 2064),
     "few rows, blocks": lambda: _product(13, 1000, 656, GROUP, BLOCK),
+    "few rows, side by side": lambda: _side_by_side(8, (16, 64), 256),
     "few rows, gated": lambda: _gated(5, 1936, 640),
     "floats, quantized inside": lambda: _linear(3, 1000, 272, ROW),
     "floats, weight-only": lambda: _linear(3, 1000, 1168, None),
