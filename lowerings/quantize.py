@@ -23,7 +23,7 @@ def _is_slow_in_inductor(source: Any, block: Block) -> bool:
         return True
     if free_symbols(x) or is_pointwise_or_view(source) or x.numel() < 1 << 18:
         return False
-    is_awkward_row = x.shape[-1] % 8 != 0 or x.shape[-1] > 4 * norm_groups.LONGEST_ROW
+    is_awkward_row = x.shape[-1] % 8 != 0 or x.shape[-1] > norm_groups.LONGEST_ROW
     return tuple(block) == PER_TENSOR or (tuple(block) == PER_ROW and is_awkward_row)
 
 

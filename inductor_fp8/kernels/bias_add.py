@@ -11,8 +11,7 @@ from ..layout import ceil_div, fold, memory_order
 from .indexing import offset_of
 from .intrinsics import take_turn
 from .launch import launch_in_turn
-
-_BLOCK = 2048
+from .quantize_plan import flat_tile
 
 
 @triton.jit
@@ -52,7 +51,8 @@ def prepare_bias_add(x: Tensor, spread_bias: Tensor) -> Callable[..., Tensor]:
     for operand in (x.permute(order), spread_bias.permute(order)):
         sizes, strides = fold(operand.shape, operand.stride())
         arguments += [sizes[1:], tuple(stride or tl.constexpr(0) for stride in strides)]
-    launch = launch_in_turn(_bias_add, ceil_div(x.numel(), _BLOCK), (*arguments, x.numel(), _BLOCK), x.device)
+    block = flat_tile(x.numel())
+    launch = launch_in_turn(_bias_add, ceil_div(x.numel(), block), (*arguments, x.numel(), block), x.device)
 
     def add(x: Tensor, bias: Tensor, *_: object) -> Tensor:
         out = torch.empty_like(x)

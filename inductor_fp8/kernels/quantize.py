@@ -24,7 +24,7 @@ from .indexing import offset_of
 from .intrinsics import cast_to_fp8, divide_exactly, take_turn
 from .launch import allocator, launch_in_turn
 from .quantize_math import encode, largest_magnitude, scale_for
-from .quantize_plan import FLAT_TILE, block_extent, is_faster_flat, plan_elementwise, plan_one_pass
+from .quantize_plan import block_extent, flat_tile, is_faster_flat, plan_elementwise, plan_one_pass
 
 
 @triton.jit(do_not_specialize=["M", "count"])
@@ -162,8 +162,8 @@ def prepare_apply_scales(source: Tensor, scale: Tensor, block: Block, dtype: tor
     block = PER_TENSOR if is_single(scale) else block
     if source.is_contiguous() and scale.is_contiguous() and is_faster_flat(k, block, dtype.itemsize == 1):
         sizes = m * k, k, ceil_div(1 << 32, k), block_counts(shape, block)[1]
-        arguments: tuple[Any, ...] = (*sizes, tuple(map(tl.constexpr, block)), FLAT_TILE)
-        launch = launch_in_turn(_apply_scales_flat, ceil_div(m * k, FLAT_TILE), arguments, device)
+        arguments: tuple[Any, ...] = (*sizes, tuple(map(tl.constexpr, block)), flat_tile(m * k))
+        launch = launch_in_turn(_apply_scales_flat, ceil_div(m * k, flat_tile(m * k)), arguments, device)
     else:
         scale_layout = ((), (0,), 0) if is_single(scale) else (*row_layout(scale), scale.stride(-1))
         config = plan_elementwise(m, k, block)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ..layout import PER_TENSOR, WHOLE, Block, power_of_two
 
-FLAT_TILE = 2048
 _ON_CHIP = 32768  # 32 fp32 registers for each of 1024 threads
 
 
@@ -29,6 +28,11 @@ class Elementwise(NamedTuple):
 def _tile(elements: int) -> int:
     """For four warps. A large tensor needs many loads in flight for each thread, and a small one many threads."""
     return 4096 if elements >= 1 << 20 else 1024
+
+
+def flat_tile(elements: int) -> int:
+    """For a kernel that walks memory. Its last program loads value by value, which a small tensor waits for."""
+    return 2048 if elements >= 1 << 18 else 512
 
 
 def block_extent(m: int, k: int, block: Block) -> tuple[int, int]:
@@ -56,6 +60,6 @@ def is_faster_flat(k: int, block: Block, divides: bool) -> bool:
     """Whether to ignore the rows of a contiguous tensor, which would break up its vectors. Each element then looks up
     a scale of its own, which is too slow to divide by."""
     is_exact = (
-        k > 2 and block[0] > 0 and block[1] < 1 << 31 and (block[0] * k + FLAT_TILE) * k < 1 << 32
+        k > 2 and block[0] > 0 and block[1] < 1 << 31 and (block[0] * k + flat_tile(1 << 32)) * k < 1 << 32
     )  # the kernel's division
     return tuple(block) == PER_TENSOR or (k % 4 != 0 and is_exact and not divides)
