@@ -37,7 +37,7 @@ def _distribution(times: pd.DataFrame, suite: str) -> str:
         **{"best peer": times.filter(regex="^(?!ours)").min(axis="columns"), "speed": speeds}
     )
     tables = (rows, losses[speeds < _PAR].sort_values("speed"))
-    return "\n\n".join(x.round(2).astype(object).fillna("").to_markdown() for x in tables)
+    return "\n\n".join(x.astype(float).round(2).astype(object).fillna("").to_markdown() for x in tables)
 
 
 def table(results: pd.DataFrame, suite: str) -> str:

@@ -23,6 +23,7 @@ def bytes_of(results):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@torch._dynamo.config.patch(automatic_dynamic_shapes=True)  # with threads, torch's `dynamic=False` may not restore it
 def test_the_bits_never_change(interface, name):
     function, *arguments = CALLS[name]()
     run = interface(function)

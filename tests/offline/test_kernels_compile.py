@@ -103,7 +103,7 @@ def test_reorder_and_bias_add(compiled, capability, gpu):
     offsets = torch.arange(7, dtype=torch.int32)
     fp8.reorder_batched_ad_lengths(offsets[:6], offsets[:3], 2, True)
     fp8.reorder_batched_ad_indices(offsets, torch.empty(1 << 20, dtype=E4M3), offsets, offsets[:3], 2)
-    fp8.bias_add(torch.empty(64, 1001, dtype=torch.float16), torch.empty(1001))
+    fp8.bias_add(torch.empty(640, 1001, dtype=torch.float16), torch.empty(1001))
     for kernel in compiled:
         assert_fits(kernel)
     assert "LDG.E.128" in offline.machine_code(compiled[-1])
