@@ -18,6 +18,7 @@ def problem(m, n, k, is_aligned=True):
 def test_each_kernel_gets_its_kind_of_problem():
     assert isinstance(plan(problem(16, 4096, 4096), H100), FewRows)
     assert plan(problem(8192, 8192, 8192), H100)[:2] == (2, 128)
+    assert plan(problem(8192, 8192, 8192)._replace(a_scale="group", b_group_rows=128), H100)[:2] == (2, 128)
     assert isinstance(plan(problem(8192, 8192, 8192, is_aligned=False), H100), Portable)
     assert isinstance(plan(problem(2**31, 16, 16), H100), Portable)
     assert plan(problem(512, 512, 512), Gpu((8, 9), 128))[-2:] == (0, 0)

@@ -42,7 +42,7 @@ def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
         # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
         is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
         lone = 0.97 if is_crowded and not problem.is_grouped else 1.2
-        step = pairs * max(0.725 + 0.12 * problem.is_grouped, 384 * row) + (bands_each - 2 * pairs) * one_band * lone
+        step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * lone
     return 2.9 + _with_dram(ceil_div(problem.k, 128) * step, problem)
 
 

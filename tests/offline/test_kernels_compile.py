@@ -76,7 +76,7 @@ def test_portable(compiled, capability, monkeypatch, gpu, tile):
 )
 def test_quantize_and_dequantize(compiled, capability, gpu, width, block):
     capability(gpu)
-    fp8.dequantize(*fp8.quantize(torch.empty(256, width, dtype=torch.bfloat16), block), block)
+    fp8.dequantize(*fp8.quantize(torch.empty(2048, width, dtype=torch.bfloat16), block), block)
     for kernel in compiled:
         assert_fits(kernel)
     assert "LDG.E.128" in offline.machine_code(compiled[-2])
