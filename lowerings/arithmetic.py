@@ -33,7 +33,7 @@ def run_ptx(code: str, *values: Any) -> Any:
     return ops.inline_asm_elementwise(*values, asm=code, constraints="=f" + ",f" * len(values), dtype=torch.float32)
 
 
-def _lower_round_to(x: Any, dtype: torch.dtype) -> Any:
+def lower_round_to(x: Any, dtype: torch.dtype) -> Any:
     if dtype in FP8_DTYPES:
         return _lower_round_to_fp8(x, dtype)
 
@@ -66,7 +66,7 @@ def _lower_divide(x: Any, divisor: Any) -> Any:
 
 
 _round_to = define_pointwise(
-    "round_to(Tensor x, ScalarType dtype) -> Tensor", lambda x, dtype: x.to(dtype).float(), _lower_round_to
+    "round_to(Tensor x, ScalarType dtype) -> Tensor", lambda x, dtype: x.to(dtype).float(), lower_round_to
 )
 
 divide_exactly = define_pointwise("divide_exactly(Tensor x, Tensor divisor) -> Tensor", torch.div, _lower_divide)

@@ -11,11 +11,11 @@ IS_SUPPORTED = torch.__version__.startswith("2.11.")
 
 _DESCRIBE = """
 static inline StableTMADescriptor describe_on_host(
-    void* base, uint64_t offset, uint64_t rows, uint64_t k, uint64_t row_stride, uint32_t box_rows) {
-  StableTMADescriptor result = {{}, {box_rows, 128}, {rows, k}, {row_stride, 1}};
+    void* base, uint64_t offset, uint64_t rows, uint64_t k, uint64_t row_stride, uint32_t box_rows, uint32_t itemsize) {
+  StableTMADescriptor result = {{}, {box_rows, 128 / itemsize}, {rows, k}, {row_stride, 1}};
   if (rows > 0) {
-    initTMADescriptor(
-        &result.m, static_cast<char*>(base) + offset, 1, 2, result.block_shape, result.global_shape, result.strides);
+    void* first = static_cast<char*>(base) + offset * itemsize;
+    initTMADescriptor(&result.m, first, itemsize, 2, result.block_shape, result.global_shape, result.strides);
   }
   return result;
 }
@@ -52,10 +52,10 @@ def _examples(wrapper: Any) -> dict[str, str]:
 
 
 def describe(node: Any, box: list[int]) -> str:
-    """A C++ expression for the descriptor of an FP8 matrix."""
+    """A C++ expression for the descriptor of a matrix."""
     layout, sizes = node.get_layout(), V.graph.sizevars
     numbers = ", ".join(cexpr(sizes.simplify(size)) for size in (layout.offset, *layout.size, layout.stride[0]))
-    expression = f"describe_on_host({node.get_name()}.data_ptr(), {numbers}, {box[0]})"
+    expression = f"describe_on_host({node.get_name()}.data_ptr(), {numbers}, {box[0]}, {layout.dtype.itemsize})"
     size, stride = sizes.optimization_hints(layout.size), sizes.optimization_hints(layout.stride)
     example = f"generate_example_value({size}, {stride}, '{layout.device}', {layout.dtype}, 0)"
     _examples(V.graph.wrapper_code)[expression] = f"describe_on_host({example}, {box})"

@@ -1,5 +1,6 @@
 """The lowering of `scaled_mm`, weight-only `linear` and fused chains to the GEMM templates."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from inductor_fp8.layout import COMPUTED_KINDS, ceil_div
 from inductor_fp8.ops import linear, quantize, scaled_mm
 
 from . import gemm_nodes, prologue, sizes
+from .arithmetic import lower_round_to
 from .decisions import layer_name
 from .gemm_launch import Gemm, Layer, Scale, Value
 from .gemm_template import PRODUCT, Job, emit_gemm
@@ -86,6 +88,15 @@ def _plan(problem: gemm_config.Problem, a: Any, gpu: Gpu) -> gemm_config.Variant
     return [(most, adjusted(config)) for most, config in variants]
 
 
+def _added_up(shares: Any, job: Job) -> Any:
+    """As pointwise work, in the eager kernel's order."""
+    m = job.problem.m
+    total = functools.reduce(lowering.add, (lowering.slice_(shares, 0, at * m, at * m + m) for at in range(job.splits)))
+    if job.gemm.dtype != torch.float32:
+        total = lowering.to_dtype(lower_round_to(total, job.gemm.dtype), job.gemm.dtype)
+    return total
+
+
 def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
     """Returns each layer's product, or the steps' result, or that quantized and its scale."""
     from inductor_fp8.kernels.trust import tuned_kernels_work  # imports Triton
@@ -104,12 +115,16 @@ def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
 
     m, k = a.get_size()
     sizes.is_multiple(n, 16)  # once known, it lets the stores be wide
-    problem = gemm.problem([*map(sizes.hint, (m, n, k))], (a.get_dtype(), layers[0].weight.get_dtype()), is_aligned)
+    dtypes, is_static = (
+        (a.get_dtype(), layers[0].weight.get_dtype()),
+        all(sympy.sympify(x).is_number for x in (m, n, k)),
+    )
+    problem = gemm.problem([*map(sizes.hint, (m, n, k))], dtypes, is_aligned, is_static)
     stored = gemm._replace(x=a, scale=_stored(gemm.scale), layers=layers)
     chain = _run_steps(gemm, [*leading, n]) if gemm.steps or gemm.quantizer else None
     job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, _plan(problem, a, gpu), gpu, names)
     if chain is None:
-        result = lowering.view(emit_gemm(job), [*leading, n])
+        result = lowering.view(emit_gemm(job) if job.splits == 1 else _added_up(emit_gemm(job), job), [*leading, n])
         return (
             [lowering.slice_(result, -1, first, first + width) for first, width in columns] if layers[1:] else [result]
         )

@@ -66,8 +66,9 @@ class Gemm(NamedTuple):
         firsts = itertools.accumulate((128 * ceil_div(width, 128) for width in widths[:-1]), initial=0)
         return list(zip(firsts, widths, strict=True))
 
-    def problem(self, size: Sequence[int], dtypes: Sequence[torch.dtype], is_aligned: bool) -> Problem:
+    def problem(self, size: Sequence[int], dtypes: Sequence[torch.dtype], is_aligned: bool, is_static: bool) -> Problem:
         """`size` is (M, N, K), and `dtypes` are those of the input and the weights."""
         (m, n, k), (a_dtype, b_dtype), scale = size, dtypes, self.layers[0].scale
         scaling = self.scale.kind, scale.rows * (scale.kind == "group")
-        return Problem(m, n, k, a_dtype, b_dtype, self.dtype, is_aligned, *scaling, self.parts, bool(self.quantizer))
+        fused = self.parts, bool(self.quantizer)
+        return Problem(m, n, k, a_dtype, b_dtype, self.dtype, is_aligned, *scaling, *fused, is_static)

@@ -40,7 +40,7 @@ def problem_of(gemm: Gemm) -> Problem:
     x, weight = value(gemm.x), value(gemm.layers[0].weight)
     (m, k), n = matrix_shape(x.shape), sum(gemm.columns(lambda weight: value(weight).shape)[-1])
     size = [*map(compat.hint_of, (m, n, k))]
-    return gemm.problem(size, (x.dtype, weight.dtype), size[2] % 16 == 0)
+    return gemm.problem(size, (x.dtype, weight.dtype), size[2] % 16 == 0, all(isinstance(x, int) for x in (m, n, k)))
 
 
 def substitute(gemm: Gemm, nodes: Sequence[Any], lowered: Sequence[Any]) -> Gemm:

@@ -23,6 +23,7 @@ from inductor_fp8.layout import ceil_div
 from . import compat, cpp_launch, prologue
 from .epilogue import FewRowsResult, GemmResult, HopperResult, calls_functions, is_heavy
 from .gemm_launch import Gemm, Scale
+from .sizes import in_integers
 from .template import CallbackKernel, emit
 
 PRODUCT = "product_"
@@ -46,6 +47,18 @@ class Job(NamedTuple):
     gpu: Gpu
     names: Sequence[str]
 
+    @property
+    def splits(self) -> int:
+        return self.variants[-1][1].splits
+
+    @property
+    def size(self) -> tuple[sympy.Expr, sympy.Expr]:
+        return self.gemm.x.get_size()[0], sum(self.columns[-1])
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return self.gemm.dtype if self.splits == 1 else torch.float32
+
     def inputs(self) -> dict[str, Any]:
         named = {"A": self.gemm.x, "SCALE_A": self.gemm.scale.values}
         for number, (weight, scale, bias) in enumerate(self.gemm.layers):
@@ -67,11 +80,11 @@ class _GemmKernel(CallbackKernel):
     """The parts that are the same for all three kernels."""
 
     def __init__(self, result: ir.Buffer, inputs: Mapping[str, Any], job: Job) -> None:
-        (m, n), config = result.get_size(), job.variants[-1][1]
+        (m, n), config = map(in_integers, job.size), job.variants[-1][1]
         programs = sympy.Max(*(config.programs(m if most is None else most, n) for most, config in job.variants))
         if isinstance(config, Hopper):
-            programs = sympy.Min(programs, job.gpu.multiprocessors)
-        super().__init__(result, inputs, programs, config.warps, overlaps=not isinstance(config, Portable))
+            programs = sympy.Min(programs, job.gpu.multiprocessors // job.splits)
+        super().__init__(result, inputs, programs, config.warps, not isinstance(config, Portable), job.splits)
         self._job, self._variants, self._family = job, job.variants, _FAMILIES[type(config)]
         self.imports = _IMPORTS.format(self._family)
         self._prefetches: list[str] = []
@@ -144,7 +157,7 @@ class _GemmKernel(CallbackKernel):
         columns = _as_tuple(*(_as_tuple(*map(self._size, column)) for column in self._job.columns))
         arguments = (
             *self._operands(config),
-            _as_tuple(*map(self._size, (*self.output_node.get_size(), gemm.x.get_size()[1])), columns),
+            _as_tuple(*map(self._size, (*self._job.size, gemm.x.get_size()[1])), columns),
             _as_tuple(
                 self._scaling(gemm.scale, ["SCALE_A"]),
                 self._scaling(scale, self._for_each_layer("SCALE_B")),
@@ -152,14 +165,14 @@ class _GemmKernel(CallbackKernel):
             ),
             self.output_arguments(),
             f"{self.kernel_name}_prefetch",
-            triton_type(gemm.dtype),
-            *(f"{field.upper()}={value}" for field, value in config._asdict().items()),
+            triton_type(self._job.product_dtype),
+            *(f"{name}={value}" for name, value in gemm_config.kernel_constants(config).items()),
         )
         return f"{self._family}_gemm({', '.join(arguments)})"
 
     def body_source(self) -> str:
         *bounded, (_, last) = self._variants
-        rows = self._size(self.output_node.get_size()[0])
+        rows = self._size(self._job.size[0])
         branches = "el".join(f"if {rows} <= {most}:\n    {self._call(config)}\n" for most, config in bounded)
         return f"{branches}else:\n    {self._call(last)}" if bounded else self._call(last)
 
@@ -171,7 +184,7 @@ class _HopperKernel(_GemmKernel):
         super().__init__(result, inputs, job)
         self.imports += "\nfrom inductor_fp8.lowerings.gluon_bridge import describe_on_device, gluon"
         bodies = [*(node._body for node in self.epilogue), *([prologue.trace(job.chain)] if job.chain else [])]
-        storing = job.problem, is_heavy(self.epilogue), calls_functions(bodies)
+        storing = job.problem, is_heavy(self.epilogue), calls_functions(bodies), job.splits
         self._variants = [
             (most, gemm_config.hopper_config(config[0], config[1], *storing)) for most, config in job.variants
         ]
@@ -228,11 +241,11 @@ class _HopperKernel(_GemmKernel):
 
 
 def emit_gemm(job: Job, scales: Any = None) -> Any:
-    """Add a GEMM to the graph. Its quantizer writes `scales`."""
+    """Add a GEMM to the graph. Its quantizer writes `scales`. With splits of K, the result is their shares."""
     inputs, quantizer = job.inputs() | ({} if scales is None else {"SCALE_OUT": scales}), job.gemm.quantizer
     kind = {FewRows: FewRowsResult, Hopper: HopperResult, Portable: GemmResult}[type(job.variants[0][1])]
     kernel = _HopperKernel if kind is HopperResult else _GemmKernel
-    size = job.gemm.x.get_size()[0], sum(job.columns[-1])
-    dtype = quantizer.dtype if quantizer else job.chain.get_dtype() if job.chain else job.gemm.dtype
+    size = job.splits * job.size[0], job.size[1]
+    dtype = quantizer.dtype if quantizer else job.chain.get_dtype() if job.chain else job.product_dtype
     written, inlined = ([x] * (x is not None) for x in (scales, job.chain))
     return emit(lambda result: kernel(result, inputs, job), inputs, size, dtype, kind, inlined, written)

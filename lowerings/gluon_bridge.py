@@ -13,11 +13,11 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._semantic import GluonSemantic
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from inductor_fp8.kernels.descriptors import OPERAND_LAYOUT
+from inductor_fp8.kernels.descriptors import OPERAND_LAYOUTS
 
 __all__ = ["describe_on_device", "gluon"]
 
-_LAYOUT = gl.constexpr(OPERAND_LAYOUT)
+_FOR_FP8, _FOR_16_BITS = map(gl.constexpr, OPERAND_LAYOUTS.values())
 _NO_LAYOUT = object()
 _triton_source = triton_heuristics.ASTSource
 _gluon_full, _gluon_broadcast = GluonSemantic.full, GluonSemantic.broadcast_impl_shape
@@ -27,16 +27,20 @@ _gluon_full, _gluon_broadcast = GluonSemantic.full, GluonSemantic.broadcast_impl
 def describe_on_device(
     pointer: gl.tensor, rows: gl.tensor, k: gl.tensor, row_stride: gl.tensor, BOX_ROWS: gl.constexpr
 ) -> gl.base_value:
-    return tma.make_tensor_descriptor(pointer, [rows, k], [row_stride, 1], [BOX_ROWS, 128], _LAYOUT)
+    LAYOUT: gl.constexpr = _FOR_FP8 if pointer.dtype.element_ty.is_fp8() else _FOR_16_BITS
+    return tma.make_tensor_descriptor(pointer, [rows, k], [row_stride, 1], [BOX_ROWS, 128], LAYOUT)
+
+
+def _with_layout(kind: str) -> str:
+    if not (kind.startswith("tensordesc") and kind.endswith("]>")):
+        return kind
+    return f"{kind[:-1]},{OPERAND_LAYOUTS[1 if 'fp8' in kind else 2]!r}>"
 
 
 def _source(function: Any, signature: dict[str, str], *args: Any, **kwargs: Any) -> Any:
     if not (hasattr(function, "is_gluon") and function.is_gluon()):
         return _triton_source(function, signature, *args, **kwargs)
-    with_layouts = {
-        name: f"{kind[:-1]},{OPERAND_LAYOUT!r}>" if kind.startswith("tensordesc") and kind.endswith("]>") else kind
-        for name, kind in signature.items()
-    }
+    with_layouts = {name: _with_layout(kind) for name, kind in signature.items()}
     return GluonASTSource(function, with_layouts, *args, **kwargs)
 
 

@@ -114,7 +114,7 @@ def _lower_pack(x: Any, *_: Any) -> Any:
 
 def _lower_reorder(*arguments: Any) -> Any:
     from inductor_fp8.kernels.launch import Estimates  # imports Triton
-    from inductor_fp8.kernels.reorder import plan_call
+    from inductor_fp8.kernels.reorder_plan import plan_call
 
     parse, pick = reorder.PARSERS[V.graph.current_node.target]
     example, offsets, plan = parse(*_examples())

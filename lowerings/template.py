@@ -53,9 +53,15 @@ class CallbackKernel(TritonTemplateKernel):
     indices: tuple[str, ...] = ("rows", "cols")
 
     def __init__(
-        self, result: ir.Buffer, inputs: Mapping[str, Any], programs: sympy.Expr, warps: int, overlaps: bool = False
+        self,
+        result: ir.Buffer,
+        inputs: Mapping[str, Any],
+        programs: sympy.Expr,
+        warps: int,
+        overlaps: bool = False,
+        copies: int = 1,
     ) -> None:
-        """`overlaps` asks for programmatic dependent launch."""
+        """`overlaps` asks for programmatic dependent launch, and `copies` is the grid's second dim."""
         dtype = result.get_dtype()
         super().__init__(
             kernel_name=str(Placeholder.KERNEL_NAME),
@@ -64,7 +70,7 @@ class CallbackKernel(TritonTemplateKernel):
             defines="",
             num_stages=1,
             num_warps=warps,
-            grid_fn=SymbolicGridFn(lambda meta: (in_integers(programs), 1, 1)),
+            grid_fn=SymbolicGridFn(lambda meta: (in_integers(programs), copies, 1)),
             meta={"ACC_TYPE": triton_type(torch.float32 if dtype in FLOAT_DTYPES else dtype)},
             call_sizes=(),
             triton_meta={"launch_pdl": overlaps},

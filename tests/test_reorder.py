@@ -53,7 +53,7 @@ BATCHES = {
 @pytest.mark.parametrize("name", BATCHES)
 def test_segments(device, monkeypatch, name, broadcast):
     if name in ("many segments", "one long list"):  # as in a large batch
-        monkeypatch.setattr("inductor_fp8.kernels.reorder.plan_numbers", lambda *sizes: 31)
+        monkeypatch.setattr("inductor_fp8.kernels.reorder_plan.plan_numbers", lambda *sizes: 31)
     source, target, batch, count, rows = make_batch(*BATCHES[name], broadcast, torch.int64)
     values, ads = random_bytes(torch.bfloat16, count), int(batch[-1])
     on_device = [x.to(device) for x in (source, values, target, batch)]

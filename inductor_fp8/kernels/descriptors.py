@@ -4,7 +4,8 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-OPERAND_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8)
+OPERAND_LAYOUTS = {size: gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * size) for size in (1, 2)}
+"""By the bytes of an element."""
 
 
 class _Descriptor(TensorDescriptor):
@@ -13,4 +14,4 @@ class _Descriptor(TensorDescriptor):
 
 
 def describe_on_host(operand: Tensor, box: list[int]) -> TensorDescriptor:
-    return _Descriptor(operand, operand.shape, operand.stride(), box, OPERAND_LAYOUT)
+    return _Descriptor(operand, operand.shape, operand.stride(), box, OPERAND_LAYOUTS[operand.itemsize])

@@ -12,9 +12,10 @@ from torch import Tensor
 from ..device import Gpu, gpu_of
 from ..layout import PER_ROW, Block, aligned_copy, as_matrix, common_unit, is_single, scale_kind
 from . import gemm_plan
-from .gemm_config import Config, FewRows, Hopper, Portable, Problem
+from .gemm_config import Config, FewRows, Hopper, Portable, Problem, kernel_constants
 from .gemm_few_rows import few_rows_gemm
 from .gemm_portable import portable_gemm
+from .gemm_shares import prepare_add_up
 from .launch import Launch, allocator
 from .trust import tuned_kernels_work
 
@@ -98,15 +99,14 @@ def _launch_for(config: Config, problem: Problem, strides: tuple[Any, ...], devi
     programs = config.programs(problem.m, problem.n)
     if isinstance(config, Hopper):
         entry, kernel, _ = _gluon_parts()
-        programs = min(programs, gpu.multiprocessors)
+        programs = min(programs, gpu.multiprocessors // config.splits)
     else:
         entry, kernel = _triton_gemm, few_rows_gemm if isinstance(config, FewRows) else portable_gemm
     unit = common_unit(problem.n) if problem.n < 2**31 else 1  # or the kernel's N would overflow
-    constants = (unit, kernel, isinstance(config, Hopper), tuple(map(tl.constexpr, config)))
+    constants = (unit, kernel, isinstance(config, Hopper), tuple(map(tl.constexpr, kernel_constants(config).values())))
     arguments = (problem.m, problem.n // unit, problem.k, *strides, *constants)
-    return Launch(
-        entry, programs, arguments, device, num_warps=config.warps, launch_pdl=not isinstance(config, Portable)
-    )
+    overlaps = not isinstance(config, Portable)
+    return Launch(entry, programs, arguments, device, config.splits, num_warps=config.warps, launch_pdl=overlaps)
 
 
 def _problem(a: Tensor, b: Tensor, a_scale: str, scale_b: Tensor, block_b: Block, out_dtype: torch.dtype) -> Problem:
@@ -149,7 +149,10 @@ def prepare_gemm(
     strides = (*a.stride(), *b.stride(), a_layout, _layout(scale_b, block_b), _layout(bias, PER_ROW))
     launch = _launch_for(config, problem, strides, device, gpu)
     describe = _gluon_parts()[2] if isinstance(config, Hopper) else None
-    new_out = allocator(shape, out_dtype, device)
+    new_out, add_up = allocator(shape, out_dtype, device), None
+    if config.splits > 1:
+        new_shares = allocator((config.splits, *shape), torch.float32, device)
+        add_up = prepare_add_up(problem.m * problem.n, config.splits, device)
 
     def multiply(a: Tensor, b: Tensor, scale_a: Any, scale_b: Tensor, bias: Tensor | None, *_: object) -> Tensor:
         out = new_out()
@@ -160,7 +163,9 @@ def prepare_gemm(
             a, b = a if scale_a is None else a.view(torch.uint8), b.view(torch.uint8)
         # Triton's tuples cannot hold None, so an absent vector is another that is not read.
         scale_a = scale_b if scale_a is None else as_matrix(scale_a) if scale_a.dim() > 2 else scale_a
-        launch(a, b, scale_a, scale_b, scale_b if bias is None else bias, out)
+        launch(a, b, scale_a, scale_b, scale_b if bias is None else bias, written := new_shares() if add_up else out)
+        if add_up:
+            add_up(written, out)
         return out
 
     return multiply

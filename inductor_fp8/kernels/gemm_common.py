@@ -17,7 +17,10 @@ multiply the input by several layers' weights, which must have the same strides.
     prefetch  prefetch(rows, cols, mask, output), which may warm the L2 for loads that `store` makes
     DTYPE     what the result is rounded to
 
-and then the fields of their config in `gemm_config`. They are right at any size, and for a grid larger than needed.
+and then their config's `gemm_config.kernel_constants`. They are right at any size, and for a grid larger than needed.
+
+The tuned kernels can split K over the grid's second dim. They then store [splits * M, N]: each split's share of the
+result, with the bias in the first. The caller asks for fp32, and adds the shares up.
 """
 
 import triton
@@ -31,6 +34,22 @@ def tile_position(tile: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tenso
     height = tl.minimum(tiles_down - first, group)
     within = tile % (group * tiles_across)
     return first + within % height, within // height
+
+
+@triton.jit
+def own_span(K: tl.tensor, STEP: tl.constexpr, IS_SPLIT: tl.constexpr) -> tl.tuple:
+    """Where this program's split of K starts and ends. The plan leaves each at least one step."""
+    if IS_SPLIT:
+        steps, split, splits = tl.cdiv(K, STEP), tl.program_id(1), tl.num_programs(1)
+        span = split * steps // splits * STEP, tl.minimum((split + 1) * steps // splits * STEP, K)
+    else:
+        span = 0, K
+    return span
+
+
+@triton.jit
+def rows_of_share(rows: tl.tensor, M: tl.tensor, IS_SPLIT: tl.constexpr) -> tl.tensor:
+    return rows + tl.program_id(1) * M if IS_SPLIT else rows
 
 
 @triton.jit
@@ -67,7 +86,8 @@ def load_by_row(
 @triton.jit
 def load_by_column(scaling: tl.tuple, layer: tl.tensor, cols: tl.tensor, width: tl.tensor) -> tl.tuple:
     """The weight's scale and the bias."""
-    return load_by_row(scaling[1], layer, cols, width, 1), load_by_row(scaling[2], layer, cols, width, 0)
+    biased = tl.where(tl.program_id(1) == 0, width, 0)
+    return load_by_row(scaling[1], layer, cols, width, 1), load_by_row(scaling[2], layer, cols, biased, 0)
 
 
 @triton.jit

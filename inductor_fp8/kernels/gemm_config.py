@@ -28,6 +28,8 @@ class Problem(NamedTuple):
     """2 for a pair of weights."""
     quantizes: bool = False
     """The result is quantized in groups, so that a tile must be 128 wide."""
+    is_static: bool = True
+    """The sizes are known when the kernel is chosen."""
 
     @property
     def is_grouped(self) -> bool:
@@ -45,6 +47,7 @@ class FewRows(NamedTuple):
     """K may be no multiple of a step."""
     prefetch: int = 0
     """The bytes of each weight row to ask for while the previous kernel runs."""
+    splits: int = 1
 
     @property
     def warps(self) -> int:
@@ -63,6 +66,7 @@ class Hopper(NamedTuple):
     quantizes: bool
     shares: bool = False
     """The multipliers store each tile's last band, since the storer alone would take longer than they do."""
+    splits: int = 1
 
     @property
     def warps(self) -> int:
@@ -80,6 +84,10 @@ class Portable(NamedTuple):
     a_exponent_bits: int
     """0 where the hardware multiplies FP8. Otherwise the operand arrives as bytes and is decoded."""
     b_exponent_bits: int
+
+    @property
+    def splits(self) -> int:
+        return 1
 
     @property
     def warps(self) -> int:
@@ -100,20 +108,34 @@ WEIGHT_ONLY_TILES = [*((m, n) for m in (8, 16, 32) for n in (16, 32)), (64, 32),
 PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
 
 
+def kernel_constants(config: Config) -> dict[str, int]:
+    """The kernel's last arguments. It reads the number of splits from its grid, so that one binary serves any."""
+    constants = {field.upper(): value for field, value in config._asdict().items()}
+    if "SPLITS" in constants:
+        constants["IS_SPLIT"] = constants.pop("SPLITS") > 1
+    return constants
+
+
 def hopper_config(
-    bands: int, block_n: int, problem: Problem, has_heavy_epilogue: bool = False, calls_functions: bool = False
+    bands: int,
+    block_n: int,
+    problem: Problem,
+    has_heavy_epilogue: bool = False,
+    calls_functions: bool = False,
+    splits: int = 1,
 ) -> Hopper:
-    is_heavy, itemsize = has_heavy_epilogue or problem.quantizes or problem.parts == 2, problem.out_dtype.itemsize
-    stage = (128 * bands + block_n * problem.parts) * 128
+    is_heavy = has_heavy_epilogue or problem.quantizes or problem.parts == 2
+    itemsize, is_weight_only = 4 if splits > 1 else problem.out_dtype.itemsize, problem.a_scale == "none"
+    stage = (128 * (2 if is_weight_only else bands) + block_n * problem.parts) * 128
     room = _SHARED_MEMORY - 8192 * bands * (problem.a_scale == "group")
     slot = 128 * block_n * itemsize
     # A slow storer needs room for a whole tile, or the multipliers wait for it. That costs a stage.
-    slots = max(problem.parts, bands if is_heavy and itemsize == 2 else 1)
+    slots = max(problem.parts, bands if is_heavy and itemsize == 2 and not is_weight_only else 1)
     stages = min(8, (room - slots * slot) // stage)
     slots = max(slots, min(bands, (room - stages * stage) // slot))
     registers = 208 if bands * problem.parts == 1 else 216 if is_heavy else 224
     shares = bands == slots == 2 and calls_functions and problem.quantizes and problem.k <= 1024
-    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, shares)
+    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, shares, splits)
 
 
 def rows_read(config: FewRows, problem: Problem) -> int:
@@ -121,26 +143,26 @@ def rows_read(config: FewRows, problem: Problem) -> int:
     return config.block_m * problem.a_dtype.itemsize + config.block_n * problem.parts
 
 
-def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu) -> FewRows:
-    config = FewRows(block_m, block_n, max(1, 64 // block_n), stages=0)
-    programs = config.programs(problem.m, problem.n)
+def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu, splits: int = 1) -> FewRows:
+    config = FewRows(block_m, block_n, max(1, 64 // block_n), stages=0, splits=splits)
+    programs = config.programs(problem.m, problem.n) * splits
     fitting = _SHARED_MEMORY // (config.slices * rows_read(config, problem) * (128 + 4 * problem.is_grouped))
     # Leave room for the programs that share a multiprocessor, or else for one of the next kernel.
     shared = fitting // max(2, ceil_div(programs, gpu.multiprocessors))
     stages = 8 if shared >= 8 else 6 if shared >= 6 or programs <= gpu.multiprocessors else 4
     stages = 5 if stages == 4 and shared == 5 and problem.is_grouped else stages
-    stages = min(fitting, 4 if problem.k <= 4 * config.slices * 128 else stages)
+    stages = min(fitting, 4 if problem.k <= 4 * config.slices * 128 * splits else stages)
     return config._replace(stages=stages, has_tail=problem.k % (128 * config.slices) != 0)
 
 
-def weight_only_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu, is_dynamic: bool = False) -> FewRows:
+def weight_only_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu, splits: int = 1) -> FewRows:
     if block_m > 32:
-        config = few_rows_config(block_m, block_n, problem, gpu)
+        config = few_rows_config(block_m, block_n, problem, gpu, splits)
         return config._replace(stages=min(5, config.stages) if block_m == 64 else 3)
-    waves = ceil_div(ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n), gpu.multiprocessors)
-    slices = 2 if waves > 2 and not is_dynamic else 4
+    waves = ceil_div(ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n) * splits, gpu.multiprocessors)
+    slices = 2 if waves > 2 and problem.is_static else 4  # the configs of one launch must agree in their warps
     stages = 4 if (waves == 1 or slices == 2) and block_m < 32 else 3
-    return FewRows(block_m, block_n, slices, stages, apart=True, has_tail=problem.k % (128 * slices) != 0)
+    return FewRows(block_m, block_n, slices, stages, True, problem.k % (128 * slices) != 0, splits=splits)
 
 
 def portable_config(tile: tuple[int, int, int], problem: Problem, gpu: Gpu) -> Portable:

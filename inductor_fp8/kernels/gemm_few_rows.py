@@ -3,10 +3,9 @@
 It computes the transposed product, because a tensor-core instruction needs 64 rows but only 8 columns. A program
 with 64 weight rows of its own would leave most multiprocessors idle on a small layer, so it may take 64 / SLICES rows
 and stack SLICES slices of K to fill the instruction. Only the diagonal blocks of that product are wanted, but the
-tensor cores have time to spare, and this split of K needs no workspace, no atomics and no second launch.
+tensor cores have time to spare, and unlike a split over programs this needs no workspace and no second launch.
 
-It also serves 16-bit inputs at any number of rows: only the left operand can come from registers, where the weights
-are widened.
+It also serves 16-bit inputs: only the left operand can come from registers, where the weights are widened.
 """
 
 import triton
@@ -18,7 +17,9 @@ from .gemm_common import (
     in_bounds,
     load_by_column,
     load_by_row,
+    own_span,
     pick,
+    rows_of_share,
     scale_and_round,
     tile_position,
 )
@@ -114,6 +115,7 @@ def few_rows_gemm(
     APART: tl.constexpr,
     HAS_TAIL: tl.constexpr,
     PREFETCH: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
 ) -> None:
     M, N, K = sizes[0], sizes[1], sizes[2]
     PARTS: tl.constexpr = len(b[0]) // len(sizes[3])
@@ -152,8 +154,9 @@ def few_rows_gemm(
     else:
         scale_a = load_by_row(scaling[0], 0, rows, M, 1)
 
-    tl.assume(K > 0)  # or ptxas, seeing totals that may skip the loop, waits for each product before the next
-    for k in tl.range(0, K, SLICES * 128, num_stages=STAGES):
+    start, end = own_span(K, SLICES * 128, IS_SPLIT)
+    tl.assume(end > start)  # or ptxas, seeing totals that may skip the loop, waits for each product before the next
+    for k in tl.range(start, end, SLICES * 128, num_stages=STAGES):
         inputs = _load_slices(a, a_stack, (k, K), HAS_TAIL)
         if A_SCALE == "own group":
             divisor = scale_for(largest_magnitude(inputs, 1), scaling[0][1], tl.float8e4nv)
@@ -181,4 +184,5 @@ def few_rows_gemm(
     values: tl.tuple = ()
     for part in tl.static_range(PARTS):
         values += (scale_and_round(_sum_of_slices(totals[part], SLICES), scale_a, by_column[part], DTYPE),)
-    store(values, rows[:, None], cols[None, :], in_bounds(rows[:, None], cols[None, :], sizes), output)
+    rows, cols = rows[:, None], cols[None, :]
+    store(values, rows_of_share(rows, M, IS_SPLIT), cols, in_bounds(rows, cols, sizes), output)

@@ -4,182 +4,34 @@ Five roles walk the same tiles, coupled only by barriers in shared memory:
 
     one loader warp      copies 128 of K at a time into a ring of stages, by TMA
     one fetcher warp     copies the input's group scales, if it has any
-    two multipliers      each a warp group with 64 rows of every band. While one adds its partial product to its fp32
-                         total, the other has the tensor cores. They scale and round, and leave slabs in the outbox
+    two multipliers      each a warp group with half of every band. They take turns at the tensor cores, scale and
+                         round, and leave slabs in the outbox
     one storer           a warp group that takes the slabs through `store`, epilogue included, while the next tile is
                          multiplied. It has its own registers, so no epilogue can make the accumulators spill
-
-A multiplier has up to two totals: for two bands of the input, or for the two weights of a pair.
 """
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from .gemm_common import find_layer, group_scales, load_by_column, load_by_row, scale_and_round
-from .gemm_hopper_outbox import hand_over, make_outbox, store_own_slab, storer
-from .gemm_hopper_ring import loader, make_ring, next_turn
-from .gemm_hopper_scales import fetcher, make_shelf, read_scales, wait_for_scales
+from .gemm_hopper_fp8 import multiply_fp8_tile
+from .gemm_hopper_outbox import make_outbox, store_own_slab, storer
+from .gemm_hopper_ring import loader, make_ring
+from .gemm_hopper_scales import fetcher, make_shelf
 from .gemm_hopper_schedule import for_each_tile
+from .gemm_hopper_weight_only import multiply_16_bit_tile
 from .intrinsics import let_next_kernel_start, wait_for_previous_kernel
-
-# ptxas keeps tensor-core results above register 23. With fewer registers than this, three accumulators no longer fit
-# there, and it spills.
-_ROOM_FOR_THREE = gl.constexpr(224 if triton.__version__.startswith("3.6.") else 232)
-
-
-@gluon.jit
-def _start_product(
-    ring: gl.tuple, turn: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr, MULTIPLIER: gl.constexpr, into: gl.tensor
-) -> gl.base_value:
-    """Start overwriting `into` with one stage's product. The tensor cores never sum more than that 128 of K."""
-    STAGES: gl.constexpr = ring[2].shape[0]
-    a = ring[0].index(BAND * STAGES + (turn >> 1)).slice(64 * MULTIPLIER, 64)
-    b = ring[1].index(PART * STAGES + (turn >> 1)).permute((1, 0))
-    return warpgroup_mma(a, b, into, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _step_scales(
-    shelf: gl.tuple,
-    place: gl.tensor,
-    scale_b: gl.tuple,
-    weights: gl.tuple,
-    k: gl.tensor,
-    SLAB: gl.constexpr,
-    PART: gl.constexpr,
-    MMA: gl.constexpr,
-) -> gl.tensor:
-    """What one step's product is multiplied by. A tile lies in one block of each weight."""
-    factor = 1.0
-    if scale_b[0] == "group":
-        layer, first, width = weights
-        factor = gl.load(group_scales(scale_b, layer + PART, gl.minimum(first, width - 1), k))
-    if len(shelf) > 0:
-        factor = read_scales(shelf, place, SLAB, gl.SliceLayout(1, MMA))[:, None] * factor
-    return factor
-
-
-@gluon.constexpr_function
-def _column_pairs_layout(block_n: int) -> gl.SliceLayout:
-    """Two values for each accumulator column, in the threads that hold that column."""
-    registers = [[0, 0, 1], [0, 1, 0], [8, 0, 0], *([0, 8 << bit, 0] for bit in range(block_n.bit_length() - 4))]
-    lanes = [[0, 2, 0], [0, 4, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
-    return gl.SliceLayout(
-        0, gl.DistributedLinearLayout(registers, lanes, [[16, 0, 0], [32, 0, 0]], [], [64, block_n, 2])
-    )
-
-
-@gluon.jit
-def _spread_columns(by_column: gl.tuple, MMA: gl.constexpr) -> gl.tuple:
-    scale_b, bias = gl.split(gl.convert_layout(gl.join(*by_column), _column_pairs_layout(by_column[0].shape[0])))
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, MMA)
-    return gl.convert_layout(scale_b, COLUMNS, assert_trivial=True), gl.convert_layout(
-        bias, COLUMNS, assert_trivial=True
-    )
-
-
-@gluon.jit
-def _multiply_tile(
-    ring: gl.tuple,
-    shelf: gl.tuple,
-    scaling: gl.tuple,
-    outbox: gl.tuple,
-    storing: gl.tuple,
-    MULTIPLIER: gl.constexpr,
-    REGISTERS: gl.constexpr,
-    sizes: gl.tuple,
-    row: gl.tensor,
-    col: gl.tensor,
-    counters: gl.tuple,
-    bands_done: gl.tensor,
-    is_last: gl.tensor,
-    BANDS: gl.constexpr,
-) -> gl.tuple:
-    loaded, consumed = ring[2], ring[3]
-    BLOCK_N: gl.constexpr = ring[1].shape[1]
-    # The second total's band and weight. Both are 0 if there is none.
-    BAND: gl.constexpr = BANDS - 1
-    PART: gl.constexpr = ring[1].shape[0] // loaded.shape[0] - 1
-    MMA: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, BLOCK_N, 32])
-    partial = gl.zeros((64, BLOCK_N), gl.float32, MMA)
-    SHARES: gl.constexpr = storing[5]
-    weights = find_layer(sizes, col)
-    turn, place = counters
-
-    # The first stage goes straight into the totals, unless it has scales of its own.
-    STARTS_IN_TOTALS: gl.constexpr = scaling[0][0] != "group" and scaling[1][0] != "group"
-    first, second = partial, partial
-    if STARTS_IN_TOTALS:
-        mbarrier.wait(loaded.index(turn >> 1), turn & 1)
-        started = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
-        if BAND + PART:
-            also_started = _start_product(ring, turn, BAND, PART, MULTIPLIER, partial)
-    # The columns' scales are spread one to a thread until the tile is done: the accumulators leave no room for more.
-    rows = row + 64 * MULTIPLIER + gl.arange(0, 64, gl.SliceLayout(1, MMA))
-    cols = weights[1] + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [4], [0]))
-    first_rows = load_by_row(scaling[0], 0, rows, sizes[0], 1)
-    first_cols = load_by_column(scaling, weights[0], cols, weights[2])
-    second_rows = load_by_row(scaling[0], 0, rows + 128, sizes[0], 1) if BAND else first_rows
-    second_cols = load_by_column(scaling, weights[0] + 1, cols, weights[2]) if PART else first_cols
-    if STARTS_IN_TOTALS:
-        if BAND + PART:
-            first, second = warpgroup_mma_wait(0, (started, also_started))
-            if REGISTERS < _ROOM_FOR_THREE:
-                second += 0.0  # moves it to ordinary registers
-        else:
-            first = warpgroup_mma_wait(0, (started,))
-        mbarrier.arrive(consumed.index(turn >> 1))
-        turn = next_turn(turn, loaded.shape[0])
-
-    # The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and then ptxas spills.
-    for k in range(128 * STARTS_IN_TOTALS, sizes[2] + gl.program_id(1), 128):
-        mbarrier.wait(loaded.index(turn >> 1), turn & 1)
-        if len(shelf) > 0:
-            wait_for_scales(shelf, place)
-        product = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
-        factor = _step_scales(shelf, place, scaling[1], weights, k, MULTIPLIER, 0, MMA)
-        partial = warpgroup_mma_wait(0, (product,))
-        if BAND + PART:
-            first += partial * factor
-            product = _start_product(ring, turn, BAND, PART, MULTIPLIER, partial)
-            factor = _step_scales(shelf, place, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
-            partial = warpgroup_mma_wait(0, (product,))
-        mbarrier.arrive(consumed.index(turn >> 1))
-        if BAND + PART:
-            second += partial * factor
-        else:
-            first += partial * factor
-        turn, place = next_turn(turn, loaded.shape[0]), place + 1
-
-    by_column = _spread_columns(first_cols, MMA)
-    first_slab = scale_and_round(first, first_rows, by_column, outbox[0].dtype)
-    if PART:
-        by_column = _spread_columns(second_cols, MMA)
-    if BAND + PART:
-        second_slab = scale_and_round(second, second_rows, by_column, outbox[0].dtype)
-    hand_over((first_slab, second_slab) if PART else (first_slab,), outbox, bands_done, MULTIPLIER)
-    if BAND:
-        hand_over((second_slab,), outbox, bands_done + 1, MULTIPLIER)
-    if SHARES:
-        store_own_slab(outbox, storing, sizes, (row + 128 * BAND, col, bands_done + BANDS), MULTIPLIER)
-    return turn, place + 3 & -4
 
 
 @gluon.jit
 def _multiplier(
     parts: gl.tuple, MULTIPLIER: gl.constexpr, REGISTERS: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple
 ) -> None:
-    """`parts` are the first arguments of `_multiply_tile`."""
+    """`parts` are the first arguments of the function that multiplies a tile."""
     SHARES: gl.constexpr = parts[4][5]
+    multiply_tile: gl.constexpr = multiply_fp8_tile if parts[0][0].dtype.is_fp8() else multiply_16_bit_tile
     last = for_each_tile(
-        _multiply_tile, (parts[0], parts[1], parts[2], parts[3], parts[4], MULTIPLIER, REGISTERS), sizes, *SCHEDULE
+        multiply_tile, (parts[0], parts[1], parts[2], parts[3], parts[4], MULTIPLIER, REGISTERS), sizes, *SCHEDULE
     )
     # Nothing is left to multiply, so the last band is stored here, beside the storer.
     if not SHARES and last[2] > 0:
@@ -223,9 +75,13 @@ def hopper_gemm(
     REGISTERS: gl.constexpr,
     QUANTIZES: gl.constexpr,
     SHARES: gl.constexpr,
+    IS_SPLIT: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = len(b[0]) // len(sizes[3])
-    ring, outbox = make_ring(a, b[0], BANDS, PARTS, STAGES), make_outbox(DTYPE, BLOCK_N, SLOTS)
+    # A tile must lie in one block of the weight's scales, or be one group of the result's.
+    SLIDING_WIDTH: gl.constexpr = 0 if scaling[1][0] == "group" or QUANTIZES else BLOCK_N
+    ring = make_ring(a, b[0], BANDS, PARTS, STAGES)
+    outbox = make_outbox(DTYPE, 64, BLOCK_N, SLOTS) if a.dtype.is_fp8() else make_outbox(DTYPE, 128, 64, SLOTS)
     shelf = make_shelf(BANDS) if scaling[0][0] == "group" else ()
     fence_async_shared()
     wait_for_previous_kernel()
@@ -234,7 +90,7 @@ def hopper_gemm(
         (ring, shelf, scaling, outbox, (output, store, prefetch, PARTS, QUANTIZES, SHARES)),
         a,
         b[0],
-        sizes,
+        (sizes[0], sizes[1], sizes[2], sizes[3], IS_SPLIT, SLIDING_WIDTH),
         REGISTERS,
         (BANDS, BLOCK_N),
     )

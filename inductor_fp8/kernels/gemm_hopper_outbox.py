@@ -1,5 +1,6 @@
-"""How the Hopper GEMM's results leave: through shared memory, in slabs of 64 rows, to the storer's warp group.
+"""How the Hopper GEMM's results leave: through shared memory, in slabs, to the storer's warp group.
 
+A slab is one multiplier's half of a band: 64 of its rows or, with a 16-bit input, 64 of its columns.
 An `outbox` is (slabs, barriers "filled", barriers "emptied"). `storing` is (output, store, prefetch, PARTS, QUANTIZES,
 SHARES).
 """
@@ -8,14 +9,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from .gemm_common import in_bounds
+from .gemm_common import in_bounds, rows_of_share
 from .gemm_hopper_ring import make_barriers, reinterpret
-from .gemm_hopper_schedule import for_each_tile
+from .gemm_hopper_schedule import for_each_tile, slid_row, slid_weights
 
 
 @gluon.jit
-def make_outbox(DTYPE: gl.constexpr, BLOCK_N: gl.constexpr, SLOTS: gl.constexpr) -> gl.tuple:
-    slabs = gl.allocate_shared_memory(DTYPE, [2 * SLOTS, 64, BLOCK_N], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+def make_outbox(DTYPE: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, SLOTS: gl.constexpr) -> gl.tuple:
+    slabs = gl.allocate_shared_memory(DTYPE, [2 * SLOTS, HEIGHT, WIDTH], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
     return slabs, make_barriers(2 * SLOTS, 1), make_barriers(2 * SLOTS, 1)
 
 
@@ -38,35 +39,39 @@ def hand_over(parts: gl.tuple, outbox: gl.tuple, band: gl.tensor, MULTIPLIER: gl
 
 
 @gluon.constexpr_function
-def _piece_layout(rows: int, block_n: int, quantizes: bool) -> gl.BlockedLayout:
+def _piece_layout(rows: int, width: int, quantizes: bool) -> gl.BlockedLayout:
     """A thread stores 16 bytes. To find a row's largest value takes a shuffle for each doubling of its threads."""
     if quantizes:
         return gl.BlockedLayout([1, 16], [rows // 4, 128 // rows], [4, 1], [1, 0])
-    return gl.BlockedLayout([1, 8], [256 // block_n, block_n // 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
 
 
 @gluon.jit
 def _store_slab(
     slabs: gl.shared_memory_descriptor,
     slot: gl.tensor,
-    row: gl.tensor,
-    col: gl.tensor,
+    place: gl.tuple,
     sizes: gl.tuple,
     storing: gl.tuple,
     ROWS: gl.constexpr,
 ) -> None:
     """ROWS rows at a time, in a real loop: an unrolled epilogue would push the multipliers out of the code cache."""
     store: gl.constexpr = storing[1]
-    BLOCK_N: gl.constexpr = slabs.shape[2]
-    WIDE: gl.constexpr = _piece_layout(ROWS, BLOCK_N, storing[4])
-    cols = (col // BLOCK_N * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(0, WIDE)))[None, :]  # shows its alignment
-    pieces = reinterpret(slabs, slabs.dtype, [slabs.shape[0] * 64 // ROWS, ROWS, BLOCK_N], slabs.layout)
-    for piece in range(64 // ROWS):
-        rows = (row + ROWS * piece + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE)))[:, None]
+    HEIGHT: gl.constexpr = slabs.shape[1]
+    WIDTH: gl.constexpr = slabs.shape[2]
+    WIDE: gl.constexpr = _piece_layout(ROWS, WIDTH, storing[4])
+    band, col, multiplier = place
+    first_row = slid_row(band, sizes) + (128 - HEIGHT) * multiplier
+    first_col = col - slid_weights(col, sizes)[3] + (HEIGHT - 64) * multiplier
+    cols = (first_col // 16 * 16 + gl.arange(0, WIDTH, gl.SliceLayout(0, WIDE)))[None, :]  # shows its alignment
+    pieces = reinterpret(slabs, slabs.dtype, [slabs.shape[0] * HEIGHT // ROWS, ROWS, WIDTH], slabs.layout)
+    for piece in range(HEIGHT // ROWS):
+        rows = (first_row + ROWS * piece + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE)))[:, None]
         values: gl.tuple = ()
         for part in gl.static_range(storing[3]):
-            values += (pieces.index((slot + 2 * part) * (64 // ROWS) + piece).load(WIDE),)
-        store(values, rows, cols, in_bounds(rows, cols, sizes), storing[0])
+            values += (pieces.index((slot + 2 * part) * (HEIGHT // ROWS) + piece).load(WIDE),)
+        is_own = in_bounds(rows, cols, sizes) & (rows >= band) & (cols >= col // 16 * 16)
+        store(values, rows_of_share(rows, sizes[0], sizes[4]), cols, is_own, storing[0])
 
 
 @gluon.jit
@@ -76,7 +81,7 @@ def store_own_slab(
     """A multiplier stores what it has just handed over. `band` is (its first row, first column, how many are done)."""
     row, col, bands_done = band
     slot, _ = _slot(outbox, bands_done - 1, MULTIPLIER, storing[3])
-    _store_slab(outbox[0], slot, row + 64 * MULTIPLIER, col, sizes, storing, 32)
+    _store_slab(outbox[0], slot, (row, col, MULTIPLIER), sizes, storing, outbox[0].shape[1] // 2)
     SHARES: gl.constexpr = storing[5]
     if SHARES:  # in place of the storer
         mbarrier.arrive(outbox[2].index(slot))
@@ -99,7 +104,7 @@ def _store_tile(
     PARTS: gl.constexpr = storing[3]
     SHARES: gl.constexpr = storing[5]
     slabs, filled, emptied = outbox
-    BLOCK_N: gl.constexpr = slabs.shape[2]
+    BLOCK_N: gl.constexpr = slabs.shape[1] * slabs.shape[2] // 64
 
     if SHARES and BANDS == 1:
         return counters
@@ -114,7 +119,7 @@ def _store_tile(
     for slab in range(2 if SHARES else 2 * (BANDS - is_last.to(gl.int32))):
         slot, phase = _slot(outbox, bands_done + slab // 2, slab % 2, PARTS)
         mbarrier.wait(filled.index(slot), phase)
-        _store_slab(slabs, slot, row + 64 * slab, col, sizes, storing, PIECE // BLOCK_N)
+        _store_slab(slabs, slot, (row + slab // 2 * 128, col, slab % 2), sizes, storing, PIECE // slabs.shape[2])
         mbarrier.arrive(emptied.index(slot))
     return counters
 

@@ -2,14 +2,17 @@
 
 A `ring` is (stages of the input, stages of the weights, barriers "loaded", barriers "consumed"). A `turn` at it is
 2 * stage + phase: one register, and no division.
+
+A stage holds 128 of K of a whole tile. Two bands of a 16-bit input would leave room for too few such stages, so each of
+those takes a stage of its own, with the weights in the first.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .gemm_common import find_layer, pick
-from .gemm_hopper_schedule import for_each_tile
+from .gemm_common import own_span, pick
+from .gemm_hopper_schedule import for_each_tile, slid_row, slid_weights
 
 # Both have new names in Triton 3.9.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -28,7 +31,7 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 def make_ring(
     a: gl.base_value, b: gl.tuple, BANDS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr
 ) -> gl.tuple:
-    a_stages = gl.allocate_shared_memory(a.dtype, [BANDS * STAGES, 128, 128], a.layout)
+    a_stages = gl.allocate_shared_memory(a.dtype, [(BANDS if a.dtype.is_fp8() else 1) * STAGES, 128, 128], a.layout)
     b_stages = gl.allocate_shared_memory(b[0].dtype, [PARTS * STAGES, b[0].block_type.shape[0], 128], b[0].layout)
     return a_stages, b_stages, make_barriers(STAGES, 1), make_barriers(STAGES, 2)
 
@@ -54,18 +57,23 @@ def _load_tile(
     a_stages, b_stages, loaded, consumed = ring
     STAGES: gl.constexpr = loaded.shape[0]
     PARTS: gl.constexpr = b_stages.shape[0] // STAGES
-    layer, first_weight, _ = find_layer(sizes, col)
+    TOGETHER: gl.constexpr = BANDS if a.dtype.is_fp8() else 1
+    INPUT_BYTES: gl.constexpr = TOGETHER * 128 * 128 * a.dtype.primitive_bitwidth // 8
+    layer, first_weight, _, _ = slid_weights(col, sizes)
+    start, end = own_span(sizes[2], 128, sizes[4])
     turn = counters[0]
-    for k in range(0, sizes[2], 128):
-        stage = turn >> 1
-        mbarrier.wait(consumed.index(stage), (turn & 1) ^ 1)
-        mbarrier.expect(loaded.index(stage), (128 * BANDS + PARTS * b_stages.shape[1]) * 128)
-        for part in gl.static_range(PARTS):
-            target = b_stages.index(part * STAGES + stage)
-            _tma_load(pick(b, layer + part), [first_weight, k], loaded.index(stage), target)
-        for band in gl.static_range(BANDS):
-            _tma_load(a, [row + 128 * band, k], loaded.index(stage), a_stages.index(band * STAGES + stage))
-        turn = next_turn(turn, STAGES)
+    for k in range(start, end, 128):
+        for first_band in gl.static_range(0, BANDS, TOGETHER):
+            stage = turn >> 1
+            mbarrier.wait(consumed.index(stage), (turn & 1) ^ 1)
+            mbarrier.expect(loaded.index(stage), INPUT_BYTES + (first_band == 0) * PARTS * b_stages.shape[1] * 128)
+            for part in gl.static_range(PARTS if first_band == 0 else 0):
+                target = b_stages.index(part * STAGES + stage)
+                _tma_load(pick(b, layer + part), [first_weight, k], loaded.index(stage), target)
+            for band in gl.static_range(TOGETHER):
+                first_row = slid_row(row + 128 * (first_band + band), sizes)
+                _tma_load(a, [first_row, k], loaded.index(stage), a_stages.index(band * STAGES + stage))
+            turn = next_turn(turn, STAGES)
     return turn, counters[1]
 
 

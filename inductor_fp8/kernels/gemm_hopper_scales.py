@@ -10,9 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from .gemm_common import group_scales
+from .gemm_common import group_scales, own_span
 from .gemm_hopper_ring import make_barriers, reinterpret
-from .gemm_hopper_schedule import for_each_tile
+from .gemm_hopper_schedule import for_each_tile, slid_row
 
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # Triton 3.9's name
 
@@ -53,13 +53,15 @@ def _fetch_tile(
     sets, loaded, consumed = shelf
     LANES: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [1, 1], [0, 1])
     count = counters[0]
-    for k in range(0, sizes[2], 512):
+    start, end = own_span(sizes[2], 128, sizes[4])
+    for k in range(start, end, 512):
         # The multipliers begin by giving back a set that never was, so the last slot is a phase ahead.
         mbarrier.wait(consumed.index(count & 3), ((count + 1) >> 2 & 1) ^ 1)
         starts = (k + 128 * gl.arange(0, 4, gl.SliceLayout(1, LANES)))[:, None]
-        for slab in range(2 * BANDS + gl.program_id(1)):  # the id is 0. Unrolled, the addresses would spill
-            rows = (row + 64 * slab + gl.arange(0, 64, gl.SliceLayout(0, LANES)))[None, :]
-            mask = (rows < sizes[0]) & (starts < sizes[2])
+        for slab in range(2 * BANDS + gl.program_id(2)):  # the id is 0. Unrolled, the addresses would spill
+            first_row = slid_row(row + 128 * (slab >> 1), sizes) + 64 * (slab & 1)
+            rows = (first_row + gl.arange(0, 64, gl.SliceLayout(0, LANES)))[None, :]
+            mask = (rows < sizes[0]) & (starts < end)
             _async_load(sets.index(4 * slab + (count & 3)), group_scales(scale, 0, rows, starts), mask)
         async_copy.mbarrier_arrive(loaded.index(count & 3), increment_count=False)
         count += 1

@@ -2,12 +2,31 @@
 
 The output is cut into bands of 128 rows. A tile is BANDS bands high. With two, an odd last band and the tiles of a
 last wave that would leave half of the GPU idle are computed one band at a time.
+
+TMA fills the rows past an operand's end far more slowly than it loads real ones. So a band or tile at the edge *slides*
+back over its neighbour, and stores only what is its own.
+
+Here `sizes` has two more entries: IS_SPLIT, and a tile's width if it may slide sideways, or else 0.
 """
 
 import triton
 import triton.language as tl
 
-from .gemm_common import tile_position
+from .gemm_common import find_layer, tile_position
+
+
+@triton.jit
+def slid_row(band: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+    """The first row that is multiplied, for the band that starts at row `band`."""
+    return tl.maximum(tl.minimum(band, sizes[0] - 128), 0)
+
+
+@triton.jit
+def slid_weights(col: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """`find_layer` for a tile's first column that is multiplied, and how far back that is. Stores stay aligned."""
+    layer, first, width = find_layer(sizes, col)
+    back = 0 if sizes[5] == 0 else tl.minimum(tl.maximum(first + sizes[5] - width, 0), first) // 16 * 16
+    return layer, first - back, width, back
 
 
 @triton.jit

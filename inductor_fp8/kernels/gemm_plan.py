@@ -52,7 +52,7 @@ def _plan_hopper(problem: Problem, gpu: Gpu) -> Hopper:
 
 def _plan_weight_only(problem: Problem, gpu: Gpu, is_dynamic: bool) -> FewRows:
     tiles = WEIGHT_ONLY_TILES if problem.m <= 32 else gemm_cost.WEIGHT_ONLY_STEPS
-    configs = [weight_only_config(*tile, problem, gpu, is_dynamic) for tile in tiles]
+    configs = [weight_only_config(*tile, problem._replace(is_static=not is_dynamic), gpu) for tile in tiles]
     if problem.m <= 32:
         return min((x for x in configs if x.apart), key=lambda config: gemm_cost.few_rows_cost(config, problem, gpu))
     if problem.parts > 1 or problem.is_grouped:  # the largest tile leaves no registers for a second total

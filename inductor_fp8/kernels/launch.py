@@ -32,11 +32,19 @@ class Launch:
     """A kernel with its grid and all of its arguments but the leading tensors.
 
     Triton's own launch spends longer on specialising the arguments than a small kernel runs. This asks it only once,
-    so every call's tensors must have the dtypes and the alignment of the first's.
+    so every call's tensors must have the dtypes and the alignment of the first's. `copies` is the grid's second dim.
     """
 
-    def __init__(self, kernel: Any, programs: int, arguments: Sequence[Any], device: torch.device, **options: Any):
-        self._kernel, self._grid, self._arguments = kernel, (programs, 1, 1), tuple(arguments)
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        arguments: Sequence[Any],
+        device: torch.device,
+        copies: int = 1,
+        **options: Any,
+    ):
+        self._kernel, self._grid, self._arguments = kernel, (programs, copies, 1), tuple(arguments)
         self._index, self._options = device.index, options
         self._compiled: Any = None
         self._current_stream = triton.runtime.driver.active.get_current_stream

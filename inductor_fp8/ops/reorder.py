@@ -147,7 +147,7 @@ def _define(schema: str, parse: Callable[..., Parsed], pick: Callable[..., tuple
         values, offsets, plan = parse(*args)
         if (gpu := _gpu_for_kernel(values, plan)) is None:
             return lambda *args: reference(*pick(*args), plan)
-        from ..kernels.reorder import prepare_reorder
+        from ..kernels.reorder_plan import prepare_reorder
 
         reorder = prepare_reorder(values, offsets, plan, gpu)
         return lambda *args: reorder(*pick(*args))
@@ -193,7 +193,7 @@ def _prepare_parts(*args: Any) -> Function:
     if (gpu := _gpu_for_kernel(values, plan)) is None or not all(part.is_contiguous() for part in args[1]):
         return lambda source, parts, *rest: indices(source, torch.cat(parts), *rest)
     from ..kernels.parts import locate_parts
-    from ..kernels.reorder import prepare_reorder
+    from ..kernels.reorder_plan import prepare_reorder
 
     reorder = prepare_reorder(torch.empty_like(values, device="meta"), offsets, plan, gpu)
     first = next(index for index, part in enumerate(args[1]) if len(part))
