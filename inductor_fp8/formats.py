@@ -14,3 +14,8 @@ MIN_AMAX = 1e-12
 
 def largest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max
+
+
+def cap_for_kernel(amax_cap: float | None) -> float:
+    """A constant that generated source can spell: 0 is no cap."""
+    return 0.0 if amax_cap is None or amax_cap == torch.inf else amax_cap

@@ -38,6 +38,11 @@ def common_unit(*sizes: int) -> int:
     return math.gcd(8, *(size if type(size) is int else 1 for size in sizes))
 
 
+def flat_tile(elements: int) -> int:
+    """For a kernel that walks memory. Its last program loads value by value, which a small tensor waits for."""
+    return 2048 if elements >= 1 << 18 else 512
+
+
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 

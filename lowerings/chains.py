@@ -15,7 +15,7 @@ from inductor_fp8.layout import is_single
 
 from . import activations
 from .gemm_launch import Gemm, Step, Value
-from .nodes import CAST, RESHAPES, value
+from .nodes import CAST, RESHAPES, before_views, value
 
 aten = torch.ops.aten
 
@@ -56,9 +56,7 @@ def _can_be_step(node: Node, like: Tensor) -> bool:
 
 def _is_stored(node: Any) -> bool:
     """Whether it is there before the graph runs."""
-    while getattr(node.target, "is_view", False):
-        node = node.args[0]
-    return node.op in ("placeholder", "get_attr")
+    return before_views(node).op in ("placeholder", "get_attr")
 
 
 def region_of(node: Node) -> Hashable:

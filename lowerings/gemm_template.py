@@ -1,6 +1,5 @@
 """The GEMM kernels as Inductor templates."""
 
-import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from inductor_fp8 import notes
 from inductor_fp8.device import Gpu
+from inductor_fp8.formats import cap_for_kernel
 from inductor_fp8.kernels import gemm_config
 from inductor_fp8.kernels.gemm_config import FewRows, Hopper, Portable, Problem, Variants
 from inductor_fp8.layout import ceil_div
@@ -23,6 +23,7 @@ from inductor_fp8.layout import ceil_div
 from . import compat, cpp_launch, prologue
 from .epilogue import FewRowsResult, GemmResult, HopperResult, calls_functions, is_heavy
 from .gemm_launch import Gemm, Scale
+from .nodes import has_tag
 from .sizes import in_integers
 from .template import CallbackKernel, emit
 
@@ -68,10 +69,6 @@ class Job(NamedTuple):
         return {name: node for name, node in named.items() if node is not None}
 
 
-def _cap(cap: float | None) -> float:
-    return 0.0 if cap is None or cap == math.inf else cap
-
-
 def _as_tuple(*parts: Any) -> str:
     return f"({', '.join(map(str, parts))},)"
 
@@ -93,10 +90,8 @@ class _GemmKernel(CallbackKernel):
     def _fused_work(self) -> list[str]:
         gemm = self._job.gemm
         origins = sorted(origin for node in self.epilogue for origin in node.node.get_origins())
-        targets = [*(step.target for step in gemm.steps), *(origin.target for origin in origins)]
-        names = [
-            target.overloadpacket.__name__ for target in targets if torch.Tag.pointwise in getattr(target, "tags", ())
-        ]
+        calls = [call for call in (*gemm.steps, *origins) if has_tag(call, torch.Tag.pointwise)]
+        names = [call.target.overloadpacket.__name__ for call in calls]
         names = [name for name in names if name not in ("convert_element_type", "round_to")]
         return ["quantize input"] * gemm.scale.kind.startswith("own") + names + ["quantize"] * bool(gemm.quantizer)
 
@@ -115,9 +110,8 @@ class _GemmKernel(CallbackKernel):
             value = value if self.index_sizes()[1] % 128 == 0 else f"tl.where(mask, {value}, 0)"
             pointer = self.args.input(self.inputs["SCALE_OUT"].get_name())
             scales = f"{pointer} + rows * ({self.print(ceil_div(self.index_sizes()[1], 128))})"
-            value = (
-                f"quantize_groups({value}, cols, mask, {scales}, {_cap(quantizer.cap)}, {triton_type(quantizer.dtype)})"
-            )
+            recipe = f"{cap_for_kernel(quantizer.cap)}, {triton_type(quantizer.dtype)}"
+            value = f"quantize_groups({value}, cols, mask, {scales}, {recipe})"
         body = textwrap.indent(f"{lines}return {value}".replace("'evict_last'", "'evict_first'"), "    ").strip()
         return self.callback_source("chain", body, "result")
 
@@ -145,7 +139,7 @@ class _GemmKernel(CallbackKernel):
 
     def _scaling(self, scale: Scale, names: Sequence[str]) -> str:
         if scale.values is None:
-            return _as_tuple(repr(scale.kind), *[_cap(scale.cap)] * scale.kind.startswith("own"))
+            return _as_tuple(repr(scale.kind), *[cap_for_kernel(scale.cap)] * scale.kind.startswith("own"))
         strides = scale.values.get_stride()
         if scale.kind == "group":
             return _as_tuple("'group'", self.print(*strides), scale.rows, _as_tuple(*names))

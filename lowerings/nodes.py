@@ -32,7 +32,7 @@ def arguments(node: Any) -> tuple[Any, ...]:
     return with_all_arguments(node.target, lambda *arguments: arguments)(*node.args)
 
 
-def has_tag(node: Node, tag: torch.Tag) -> bool:
+def has_tag(node: Any, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
 
 

@@ -22,6 +22,7 @@ from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv
 
 from inductor_fp8.device import gpu_of
+from inductor_fp8.formats import cap_for_kernel
 from inductor_fp8.layout import GROUP, as_matrix, is_empty, scale_shape
 from inductor_fp8.ops import quantize
 
@@ -56,7 +57,7 @@ def _lower(matrix: Any, dtype: torch.dtype, cap: float | None) -> Any:
         "size": [m, k // GROUP[1]],
         "dtypes": (torch.float32,),
         "inner_fns": (load,),
-        "combine_fn": _Recipe(cap if cap and cap < torch.inf else 0.0, dtype),
+        "combine_fn": _Recipe(cap_for_kernel(cap), dtype),
         "reindex": lambda rows, cols: [*rows, *cols],
         "reduction_hint": ReductionHint.INNER,
         "output_index": 0,
@@ -129,6 +130,7 @@ def _once_for_each_group(store: Callable[..., None]) -> Callable[..., None]:
 
 def install() -> None:
     kernel: Any = TritonKernel
+    # `reductions` sees to the kernels that run. This is for those that Inductor builds only to time a fusion.
     is_persistent = kernel.should_use_persistent_reduction
     kernel.should_use_persistent_reduction = lambda self: computes_group_scales(self.features) or is_persistent(self)
     kernel.scan, kernel.store = _with_recipes(kernel.scan), _once_for_each_group(kernel.store)

@@ -1,5 +1,5 @@
 """Programmatic dependent launch for Inductor's small kernels, if they compute one of our operators or are in a graph
-whose GEMMs have few rows.
+with a tuned GEMM.
 
 Such a kernel then starts while the one before it ends, and lets the next GEMM fetch its first weights while it runs.
 """
@@ -15,7 +15,7 @@ from inductor_fp8.device import gpu_of
 from inductor_fp8.ops.library import NAMESPACE
 
 from . import sizes
-from .epilogue import FewRowsResult
+from .epilogue import FewRowsResult, HopperResult
 
 _MOST_ELEMENTS = 1 << 19  # an overlapped launch starts its programs more slowly
 _FIRST_LINES = "".join(
@@ -46,8 +46,10 @@ def install() -> None:
 
     def create_kernels(self: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
         kernels, device = create(self, features, *args, **kwargs), V.graph.get_current_device_or_throw()
-        has_few_rows = any(isinstance(x, FewRowsResult) and x.get_device() == device for x in V.graph.buffers)
-        can_overlap = has_few_rows or ((gpu := gpu_of(device)) and gpu.can_overlap_launches and _is_ours(features))
+        has_gemm = any(
+            isinstance(x, FewRowsResult | HopperResult) and x.get_device() == device for x in V.graph.buffers
+        )
+        can_overlap = has_gemm or ((gpu := gpu_of(device)) and gpu.can_overlap_launches and _is_ours(features))
         if can_overlap and sizes.hint(features.numel * features.reduction_numel) <= _MOST_ELEMENTS:
             for kernel in kernels:
                 if not kernel.cooperative_reduction:

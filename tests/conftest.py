@@ -86,6 +86,18 @@ def interface(request):
 
 
 @pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that eager operators have launched."""
+    from inductor_fp8.kernels.launch import Launch
+
+    names, launch = [], Launch.__call__
+    monkeypatch.setattr(
+        Launch, "__call__", lambda self, *tensors: names.append(self._kernel.fn.__name__) or launch(self, *tensors)
+    )
+    return names
+
+
+@pytest.fixture
 def force(monkeypatch):
     """Makes the GEMM launch `make_config(problem)`, and checks that it did. Returns the problems that were planned."""
     from inductor_fp8.kernels import gemm_plan

@@ -126,6 +126,39 @@ def test_empty(device, interface, shape, block, scale_shape):
     assert interface(fp8.dequantize)(q, scale, block).shape == shape
 
 
+IN_PIECES = ["_amax_of_pieces", "_scales_from_amaxes"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "kernels"),
+    [
+        ((9, 64), (1, -1), ["_quantize_blocks", "_apply_scales"]),
+        ((9, 53), (1, -1), ["_quantize_blocks", "_apply_scales_flat"]),
+        ((2, 40000), (1, -1), [*IN_PIECES, "_apply_scales", "_apply_scales"]),
+        ((129, 300), (-1, -1), [*IN_PIECES, "_apply_scales_flat", "_apply_scales_flat"]),
+    ],
+    ids=str,
+)
+def test_each_shape_takes_its_kernels(kernel_device, launched, shape, block, kernels):
+    x = torch.randn(shape, device=kernel_device)
+    q, scale = fp8.quantize(x, block)
+    assert_quantized((q, scale), by_the_contract(x, block))
+    assert_same_bits(fp8.dequantize(q, scale, block), (q.float() * scale).bfloat16())
+    assert launched == kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "is_called"),
+    [((5, 576), (1, 128), True), ((512, 520), (-1, -1), True), ((30, 9000), (1, -1), True), ((9, 64), (-1, -1), False)],
+    ids=str,
+)
+def test_a_graph_calls_the_operator_where_inductor_is_slower(kernel_device, launched, shape, block, is_called):
+    x = torch.randn(shape, device=kernel_device)
+    result, code = compile_and_run(lambda x: fp8.quantize(x, block), x)
+    assert_quantized(result, by_the_contract(x, block))
+    assert ("= torch.ops.inductor_fp8.quantize.default(" in code) == bool(launched) == is_called
+
+
 def kernel_count(code):
     return code.count(".run(") + code.count("async_compile.cpp")
 

@@ -8,7 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PER_ROW, PER_TENSOR, Block, as_matrix, block_amax, block_counts, ceil_div, common_unit, fold
+from ..layout import (
+    PER_ROW,
+    PER_TENSOR,
+    Block,
+    as_matrix,
+    block_amax,
+    block_counts,
+    ceil_div,
+    common_unit,
+    fold,
+    row_layout,
+)
 from .indexing import offset_of
 from .intrinsics import take_turn
 from .launch import allocator, launch_in_turn
@@ -63,31 +74,30 @@ def _scales_from_amaxes(
     tl.store(scale + blocks, scale_for(amax, CAP, DTYPE), blocks < count)
 
 
-def _as_rows(x: Tensor, block: Block) -> tuple[tuple[int, ...], ...] | None:
-    """Sizes and strides with one block in each row, if there are such."""
-    if tuple(block) == PER_TENSOR and len((folded := fold(x.shape, x.stride()))[0]) == 1:
-        return (1, *folded[0]), (0, *folded[1])
-    if tuple(block) == PER_ROW:
-        sizes, strides = fold(x.shape[:-1], x.stride()[:-1])
-        return (*sizes, x.shape[-1]), (*strides, x.stride(-1))
-    return None
+def _as_rows(x: Tensor, block: Block) -> Tensor | None:
+    """A view with one block in each row, if there is one."""
+    sizes, strides = fold(x.shape, x.stride())
+    if tuple(block) == PER_TENSOR and len(sizes) == 1:
+        return x.as_strided(sizes, strides)
+    return x if tuple(block) == PER_ROW else None
 
 
 def prepare_scales(x: Tensor, block: Block, cap: float, dtype: Any) -> Callable[[Tensor, Tensor], None]:
     """The function takes `x`, and the scale to fill."""
     device, (down, across), pieces = x.device, block_counts(x.shape, block), 1
-    if rows := _as_rows(x, block):
-        (*sizes, length), (*strides, stride) = rows
+    if (rows := _as_rows(x, block)) is not None:
+        length, (sizes, strides) = rows.shape[-1], row_layout(rows)
         pieces, unit = ceil_div(length, _PIECE), common_unit(*strides)
-        layout = tuple(sizes[1:]), tuple(step // unit for step in strides), stride, unit
+        layout = sizes, tuple(step // unit for step in strides), rows.stride(-1), unit
         reduce = launch_in_turn(_amax_of_pieces, down * pieces, (length, pieces, *layout, _PIECE), device, 8)
         new_amaxes = allocator((down, pieces), torch.float32, device)
+    has_rows = rows is not None  # the view itself would keep `x` alive
     blocks = 1 if pieces > 64 else 32
     arguments = (down * across, pieces, cap, dtype, blocks)
     finish = launch_in_turn(_scales_from_amaxes, ceil_div(down * across, blocks), arguments, device, 8)
 
     def fill(x: Tensor, scale: Tensor) -> None:
-        if rows:
+        if has_rows:
             reduce(x, amaxes := new_amaxes())
         else:
             amaxes = block_amax(as_matrix(x), block).contiguous()

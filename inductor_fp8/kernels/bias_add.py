@@ -7,11 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import ceil_div, fold, memory_order
+from ..layout import ceil_div, flat_tile, fold, memory_order
 from .indexing import offset_of
 from .intrinsics import take_turn
 from .launch import launch_in_turn
-from .quantize_plan import flat_tile
 
 
 @triton.jit

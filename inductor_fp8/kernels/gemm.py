@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..device import Gpu, gpu_of
+from ..formats import cap_for_kernel
 from ..layout import PER_ROW, Block, aligned_copy, as_matrix, common_unit, is_single, scale_kind
 from . import gemm_plan
 from .gemm_config import Config, FewRows, Hopper, Portable, Problem, kernel_constants
@@ -142,7 +143,9 @@ def prepare_gemm(
     copy_a, copy_b = (aligning and not _is_aligned(x) for x in (a, b))
     a, b = aligned_copy(a) if copy_a else a, aligned_copy(b) if copy_b else b
     a_layout = (
-        (tl.constexpr(f"own {recipe[0]}"), tl.constexpr(recipe[1] or 0.0)) if recipe else _layout(scale_a, block_a)
+        (tl.constexpr(f"own {recipe[0]}"), tl.constexpr(cap_for_kernel(recipe[1])))
+        if recipe
+        else _layout(scale_a, block_a)
     )
     problem = _problem(a, b, a_layout[0].value, scale_b, block_b, out_dtype)
     config = gemm_plan.plan(problem, gpu)

@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..formats import cap_for_kernel
 from ..layout import (
     PER_TENSOR,
     Block,
     block_counts,
     ceil_div,
     common_unit,
+    flat_tile,
     is_single,
     matrix_shape,
     row_layout,
@@ -24,7 +26,7 @@ from .indexing import offset_of
 from .intrinsics import cast_to_fp8, divide_exactly, take_turn
 from .launch import allocator, launch_in_turn
 from .quantize_math import encode, largest_magnitude, scale_for
-from .quantize_plan import block_extent, flat_tile, is_faster_flat, plan_elementwise, plan_one_pass
+from .quantize_plan import block_extent, is_faster_flat, plan_elementwise, plan_one_pass
 
 
 @triton.jit(do_not_specialize=["M", "count"])
@@ -189,7 +191,7 @@ def prepare_quantize(
 
     shape, device, (m, k) = x.shape, x.device, matrix_shape(x.shape)
     scales, (down, across) = scale_shape(shape, block), block_counts(shape, block)
-    recipe = (amax_cap or 0.0, tl.float8e5 if dtype == torch.float8_e5m2 else tl.float8e4nv)
+    recipe = (cap_for_kernel(amax_cap), tl.float8e5 if dtype == torch.float8_e5m2 else tl.float8e4nv)
     if config := plan_one_pass(m, k, block):
         rows, cols = block_extent(m, k, block)
         *matrix, unit = _matrix_arguments(x, cols)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..layout import PER_TENSOR, WHOLE, Block, power_of_two
+from ..layout import PER_TENSOR, WHOLE, Block, flat_tile, power_of_two
 
 _ON_CHIP = 32768  # 32 fp32 registers for each of 1024 threads
 
@@ -28,11 +28,6 @@ class Elementwise(NamedTuple):
 def _tile(elements: int) -> int:
     """For four warps. A large tensor needs many loads in flight for each thread, and a small one many threads."""
     return 4096 if elements >= 1 << 20 else 1024
-
-
-def flat_tile(elements: int) -> int:
-    """For a kernel that walks memory. Its last program loads value by value, which a small tensor waits for."""
-    return 2048 if elements >= 1 << 18 else 512
 
 
 def block_extent(m: int, k: int, block: Block) -> tuple[int, int]:

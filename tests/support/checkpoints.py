@@ -1,5 +1,6 @@
 """Tiny real models, and FP8 checkpoints of them from the formats' own libraries."""
 
+import io
 import json
 from unittest import mock
 
@@ -8,6 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import inductor_fp8 as fp8
+
+from .oracle import assert_same_bits, relative_error
+
+ROW, TENSOR, GROUP, BLOCK = (1, -1), (-1, -1), (1, 128), (128, 128)
+UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
 TOKENS = torch.arange(18).reshape(2, 9) * 5 % 61
 
 
@@ -20,6 +27,55 @@ def tiny(family="Llama", width=128, inner=256, **options):
 @torch.no_grad()
 def logits(model):
     return model(TOKENS.to(model.device)).logits
+
+
+def schemes(model):
+    return {name: module.scheme for name, module in model.named_modules() if isinstance(module, fp8.Linear)}
+
+
+def convert(model, weight_block=ROW, input_block=ROW, only="", **options):
+    return fp8.convert(
+        model,
+        convert_small=True,
+        filter=lambda module, name: only in name,
+        weight_block=weight_block,
+        input_block=input_block,
+        **options,
+    )
+
+
+def mixed():
+    model = tiny(attention_bias=True, tie_word_embeddings=True)
+    for only, blocks in {"down": (ROW, GROUP), "up": (BLOCK, None), "gate": (GROUP, TENSOR), "q_": (ROW, ROW)}.items():
+        convert(model, *blocks, only)
+    convert(model, TENSOR, TENSOR, "o_proj").model.layers[0].self_attn.o_proj.input_scale = torch.tensor([0.003])
+    return model
+
+
+def assert_same_model(model, expected):
+    assert type(model) is type(expected) and schemes(model) == schemes(expected)
+    state, expected_state = (x.state_dict() | dict(x.named_buffers()) for x in (model, expected))
+    assert state.keys() == expected_state.keys()
+    for key, x in state.items():
+        assert_same_bits(x, expected_state[key])
+
+
+def assert_same_results(model, theirs, tolerance=1e-5):
+    """Tight for each layer on one input. Through a model, a value that rounds the other way spreads."""
+    errors = []
+    for name in schemes(model):
+        theirs.get_submodule(name).register_forward_hook(
+            lambda _, inputs, output, name=name: errors.append(
+                relative_error(model.get_submodule(name)(*inputs), output)
+            )
+        )
+    assert relative_error(logits(model), logits(theirs)) < 0.02
+    assert len(errors) == len(schemes(model)) and max(errors) < tolerance
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def edit_config(folder, change):

@@ -1,6 +1,3 @@
-import copy
-import io
-import json
 import os
 import shutil
 import sys
@@ -10,11 +7,21 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support.checkpoints import (
+    BLOCK,
+    DOWN,
+    GROUP,
+    ROW,
+    TENSOR,
     TOKENS,
+    UP,
+    assert_same_model,
+    assert_same_results,
+    convert,
     edit_config,
     edit_tensors,
     load_with_transformers,
     logits,
+    schemes,
     tiny,
     write_compressed_tensors,
     write_fbgemm,
@@ -24,70 +31,7 @@ from support.oracle import E4M3, E5M2, assert_same_bits, relative_error
 from torch import nn
 
 import inductor_fp8 as fp8
-from inductor_fp8.checkpoints import replace_save_method
 from inductor_fp8.modules.linear import Scheme
-
-ROW, TENSOR, GROUP, BLOCK = (1, -1), (-1, -1), (1, 128), (128, 128)
-UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
-
-
-def schemes(model):
-    return {name: module.scheme for name, module in model.named_modules() if isinstance(module, fp8.Linear)}
-
-
-def convert(model, weight_block=ROW, input_block=ROW, only="", **options):
-    return fp8.convert(
-        model,
-        convert_small=True,
-        filter=lambda module, name: only in name,
-        weight_block=weight_block,
-        input_block=input_block,
-        **options,
-    )
-
-
-def mixed():
-    model = tiny(attention_bias=True, tie_word_embeddings=True)
-    for only, blocks in {"down": (ROW, GROUP), "up": (BLOCK, None), "gate": (GROUP, TENSOR), "q_": (ROW, ROW)}.items():
-        convert(model, *blocks, only)
-    convert(model, TENSOR, TENSOR, "o_proj").model.layers[0].self_attn.o_proj.input_scale = torch.tensor([0.003])
-    return model
-
-
-def assert_same_model(model, expected):
-    assert type(model) is type(expected) and schemes(model) == schemes(expected)
-    state, expected_state = (x.state_dict() | dict(x.named_buffers()) for x in (model, expected))
-    assert state.keys() == expected_state.keys()
-    for key, x in state.items():
-        assert_same_bits(x, expected_state[key])
-
-
-def assert_same_results(model, theirs, tolerance=1e-5):
-    """Tight for each layer on one input. Through a model, a value that rounds the other way spreads."""
-    errors = []
-    for name in schemes(model):
-        theirs.get_submodule(name).register_forward_hook(
-            lambda _, inputs, output, name=name: errors.append(
-                relative_error(model.get_submodule(name)(*inputs), output)
-            )
-        )
-    assert relative_error(logits(model), logits(theirs)) < 0.02
-    assert len(errors) == len(schemes(model)) and max(errors) < tolerance
-
-
-def contents(folder):
-    return {file.relative_to(folder): file.is_file() and file.read_bytes() for file in folder.rglob("*")}
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    fp8.save_pretrained(convert(tiny(), only="mlp"), folder := tmp_path_factory.mktemp("original"))
-    return folder
-
-
-@pytest.fixture
-def saved(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "saved")
 
 
 @pytest.mark.parametrize(
@@ -177,37 +121,6 @@ def test_fbgemm_computes_what_transformers_does(tmp_path):
     load_with_transformers(tmp_path, quantization_config=settings, device_map="cuda").save_pretrained(tmp_path)
     theirs = load_with_transformers(tmp_path, device_map="cuda")
     assert_same_results(fp8.load_pretrained(tmp_path, device="cuda"), theirs, 5e-3)  # FBGEMM accumulates fast
-
-
-@pytest.mark.native
-def test_mixed_schemes_round_trip(tmp_path, device):
-    model = mixed().to(device)
-    model.generation_config.max_new_tokens = 3
-    fp8.save_pretrained(model, tmp_path, max_shard_size="60KB")
-    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert [name.split(".")[-1] for name in settings["ignore"]] == ["k_proj", "v_proj", "lm_head"]
-    assert len(settings["config_groups"]) == 5 and not hasattr(model.config, "quantization_config")
-    loaded = fp8.load_pretrained(tmp_path, device=device)
-    assert_same_model(loaded, model)
-    assert {x.device.type for x in (*loaded.parameters(), *loaded.buffers())} == {device}
-    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
-    assert not any(module.training for module in loaded.modules())
-    assert loaded.generation_config.max_new_tokens == 3
-    assert_same_bits(logits(loaded), logits(model))
-
-
-def test_transformers_loads_mixed_schemes(tmp_path):
-    pytest.importorskip("compressed_tensors")
-    fp8.save_pretrained(model := mixed(), tmp_path)
-    theirs, report = load_with_transformers(tmp_path, output_loading_info=True)
-    assert not any(report.values())
-    assert_same_results(model, theirs)
-
-
-def test_partial_input_groups_are_saved_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=f"`{DOWN}` is not a whole number of groups"):
-        fp8.save_pretrained(model := convert(tiny(inner=200), ROW, GROUP), tmp_path)
-    assert_same_model(fp8.load_pretrained(tmp_path), model)
 
 
 def test_dtype_casts_only_the_floats(saved):
@@ -379,106 +292,3 @@ def test_without_transformers_the_extra_is_named(saved, monkeypatch):
     for call in (lambda: fp8.load_pretrained(saved), lambda: fp8.save_pretrained(nn.Identity(), saved)):
         with pytest.raises(ImportError, match=r"inductor_fp8\[checkpoints\]"):
             call()
-
-
-def with_adapter():
-    import peft
-
-    return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up_proj"]), convert(tiny()))
-
-
-@pytest.mark.parametrize(
-    ("make", "problem"),
-    [
-        (lambda: convert(tiny("GPT2")), "c_attn` was a Conv1D"),
-        (lambda: convert(tiny(), weight_dtype=E5M2), "q_proj` has weight_dtype"),
-        (lambda: convert(tiny(), (4, -1)), "q_proj` has weight_block"),
-        (lambda: convert(tiny(), ROW, (4, 32)), "q_proj` has input_block"),
-        (lambda: convert(tiny()).to("meta"), "meta device"),
-        (with_adapter, "up_proj` has a PEFT adapter"),
-        (tiny, "no FP8 layer"),
-        (lambda: fp8.Linear(4, 4), "must be a Transformers model"),
-    ],
-)
-def test_what_the_format_cannot_hold_is_refused(tmp_path, make, problem):
-    with pytest.raises((ValueError, TypeError), match=problem):
-        fp8.save_pretrained(make(), tmp_path / "new")
-    assert not contents(tmp_path)
-
-
-def test_saving_replaces_the_checkpoint_and_nothing_else(saved):
-    (saved / "tokenizer.json").write_text("{}")
-    before, model = contents(saved), fp8.load_pretrained(saved)
-    model.save_pretrained(saved, max_shard_size="200KB")
-    assert not (saved / "model.safetensors").exists()
-    fp8.save_pretrained(torch.compile(fp8.load_pretrained(saved), backend="eager"), saved)
-    assert contents(saved) == before
-
-
-@pytest.mark.parametrize("is_new", [False, True])
-def test_a_failure_at_any_step_leaves_the_folder_as_it_was(saved, tmp_path, monkeypatch, is_new):
-    model, before, folder = mixed(), contents(tmp_path), tmp_path / "new" if is_new else saved
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("transformers.modeling_utils.safe_save_file", lambda *args, **kwargs: 1 / 0)
-        fp8.save_pretrained(model, folder)
-    assert contents(tmp_path) == before
-    replace = os.replace
-    for failing in range(3 if is_new else 6):
-        steps = iter(range(99))
-
-        def interrupted(source, target, steps=steps, failing=failing):
-            replace(source, target)
-            if next(steps) == failing:
-                raise KeyboardInterrupt
-
-        monkeypatch.setattr(os, "replace", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            fp8.save_pretrained(model, folder)
-        assert contents(tmp_path) == before
-
-
-def pickled(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
-def test_a_copys_method_saves_the_copy(saved, duplicate):
-    model = duplicate(fp8.load_pretrained(saved))
-    model.model.norm.weight.data.fill_(3)
-    model.save_pretrained(saved)
-    assert_same_model(fp8.load_pretrained(saved), model)
-
-
-def test_the_method_of_an_inner_model_and_its_options(tmp_path):
-    replace_save_method(model := mixed())
-    model.save_pretrained(tmp_path, is_main_process=False)
-    with pytest.raises(ValueError, match="`variant` is not supported"):
-        model.save_pretrained(tmp_path, variant="fp8")
-    assert not contents(tmp_path)
-    model.model.save_pretrained(tmp_path, state_dict=model.model.state_dict(), safe_serialization=True)
-    assert_same_model(fp8.load_pretrained(tmp_path), model.model)
-
-
-@pytest.mark.native
-def test_a_static_layer_uses_and_keeps_its_input_scale(device):
-    layer, x = fp8.Linear(32, 16, input_block=TENSOR), torch.randn(4, 32, device=device).half()
-    assert "input_scale" not in layer.state_dict()
-    layer.input_scale = scale = torch.tensor([0.00123])
-    layer.weight = nn.Parameter(torch.randn(16, 32))
-    assert_same_bits(layer.to(device, torch.float16).state_dict()["input_scale"], scale)
-    expected = fp8.linear(x, layer.fp8_weight, layer.weight_scale, layer.bias, input_scale=scale.to(device))
-    assert_same_bits(layer(x), expected)
-    assert_same_bits(torch.compile(layer, fullgraph=True, backend="eager")(x), expected)
-    other = fp8.Linear(32, 16, device=device, dtype=torch.float16)
-    other.load_state_dict(layer.state_dict())
-    assert_same_bits(other(x), expected)
-    with pytest.raises(RuntimeError, match="`input_scale` must be one value, for a layer with an `input_block`"):
-        fp8.Linear(32, 16, input_block=None).load_state_dict(layer.state_dict(), strict=False)
-
-
-def test_a_layer_pickled_without_an_input_scale_still_runs():
-    layer, x = fp8.Linear(8, 4), torch.randn(2, 8)
-    expected = layer(x)
-    del layer.input_scale
-    assert_same_bits(pickled(layer)(x), expected)
