@@ -153,7 +153,8 @@ class _Rewriter:
             self.replace(gemm, chain.products, [part for at in range(2) for part in node.users if part.args[1] == at])
 
     def fuse_gate(self, node: Node) -> None:
-        if (chain := chains.ending_at(node, self.products)) and len(chain.products) == 2:
+        chain = chains.ending_at(node, self.products)
+        if chain and len(chain.products) == 2 and gemm_plan.should_pair(problem_of(chain.gemm)):
             self.replace(chain.gemm, chain.products, [node])
 
     def _gains_from_its_own_buffer(self, node: Node) -> bool:

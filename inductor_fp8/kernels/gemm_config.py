@@ -35,6 +35,10 @@ class Problem(NamedTuple):
     def is_grouped(self) -> bool:
         return self.a_scale.endswith("group") or self.b_group_rows > 0
 
+    @property
+    def is_weight_only(self) -> bool:
+        return self.a_scale == "none"
+
 
 class FewRows(NamedTuple):
     block_m: int
@@ -56,6 +60,10 @@ class FewRows(NamedTuple):
     def programs(self, m: int, n: int) -> int:
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
 
+    def steps(self, k: int) -> int:
+        """Of the longest split."""
+        return ceil_div(k, 128 * self.slices * self.splits)
+
 
 class Hopper(NamedTuple):
     bands: int
@@ -73,8 +81,11 @@ class Hopper(NamedTuple):
         return 4  # the storer's; the other roles add their own
 
     def programs(self, m: int, n: int) -> int:
-        """How many could have work. The launch caps it at one per multiprocessor."""
+        """How many could have work in each split. The launch caps all splits' at one per multiprocessor."""
         return ceil_div(m, 128) * ceil_div(n, self.block_n)
+
+    def steps(self, k: int) -> int:
+        return ceil_div(k, 128 * self.splits)
 
 
 class Portable(NamedTuple):
@@ -103,8 +114,8 @@ Variants = Sequence[tuple[int | None, Config]]
 HOPPER_TILES = [(2, 128), (1, 128), (1, 64)]
 # With its slices, a product must be 16 to 128 columns wide: Triton gives a narrower one to the slow tensor-core path.
 FEW_ROWS_TILES = [(m, n) for m in (8, 16, 32, 64) for n in (8, 16, 32, 64, 128) if 16 <= m * max(1, 64 // n) <= 128]
-WEIGHT_ONLY_TILES = [*((m, n) for m in (8, 16, 32) for n in (16, 32)), (64, 32), (64, 64), (128, 64), (256, 128)]
-"""For the few-rows kernel too, which is the only tuned one for 16-bit inputs."""
+WEIGHT_ONLY_TILES = [*((m, n) for m in (8, 16, 32) for n in (16, 32)), (64, 32), (64, 64), (128, 64)]
+"""For the few-rows kernel too."""
 PORTABLE_TILES = [(16, 64, 128), (64, 64, 64), (64, 128, 64)]
 
 
@@ -125,7 +136,7 @@ def hopper_config(
     splits: int = 1,
 ) -> Hopper:
     is_heavy = has_heavy_epilogue or problem.quantizes or problem.parts == 2
-    itemsize, is_weight_only = 4 if splits > 1 else problem.out_dtype.itemsize, problem.a_scale == "none"
+    itemsize, is_weight_only = 4 if splits > 1 else problem.out_dtype.itemsize, problem.is_weight_only
     stage = (128 * (2 if is_weight_only else bands) + block_n * problem.parts) * 128
     room = _SHARED_MEMORY - 8192 * bands * (problem.a_scale == "group")
     slot = 128 * block_n * itemsize

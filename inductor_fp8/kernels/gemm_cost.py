@@ -18,6 +18,11 @@ def _with_dram(cost: float, problem: Problem) -> float:
     return (cost**4 + reading**4) ** 0.25
 
 
+def _adding_up(config: FewRows | Hopper, problem: Problem) -> float:
+    """A second launch, and the shares' way through the L2."""
+    return 0 if config.splits == 1 else 2.0 + config.splits * problem.m * problem.n * 4 / 2e6
+
+
 def is_one_crowded_wave(m: int, n: int, gpu: Gpu) -> bool:
     """Whether tiles of 128 x 128 all run at once, over most of the GPU. The L2 is then what is short."""
     return gpu.multiprocessors // 2 < ceil_div(m, 128) * ceil_div(n, 128) <= gpu.multiprocessors
@@ -25,17 +30,19 @@ def is_one_crowded_wave(m: int, n: int, gpu: Gpu) -> bool:
 
 def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     bands = config.programs(problem.m, problem.n)
-    bands_each = ceil_div(bands, gpu.multiprocessors)
+    bands_each = ceil_div(bands, gpu.multiprocessors // config.splits)
     lines, sectors = straddling(problem.k)
     # Loading 128 bytes of one row. It is mostly the L2 that is short, so it is faster while multiprocessors idle.
-    busy = min(1, bands / gpu.multiprocessors / min(config.bands, bands_each))
-    is_ragged = problem.m % 128 != 0  # TMA fills the rows past M more slowly than it loads real ones
+    busy = min(1, bands * config.splits / gpu.multiprocessors / min(config.bands, bands_each))
+    is_ragged = problem.m < 128  # so that the tile cannot slide
     row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.68 + 0.32 * busy) * (1 + 0.25 * is_ragged)
     if config.block_n == 64 and is_ragged and (problem.k > 8192 or (problem.is_grouped and busy > 0.75)):
         row *= 1.2  # the programs drift apart, and so no longer share their requests to the L2
     width = config.block_n * problem.parts
     one_band = max(0.05 + 0.06 * is_ragged + 0.002 * width, (128 + width) * row)
-    if config.bands == 1:
+    if problem.is_weight_only:
+        step = bands_each * (0.63 if config.bands == 2 and bands_each > 1 else 0.68)
+    elif config.bands == 1:
         step = bands_each * one_band
     else:  # a lone band has fewer stages here to hide the latency
         pairs = bands_each // 2 if problem.m > 128 else 0
@@ -43,13 +50,13 @@ def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
         is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
         lone = 0.97 if is_crowded and not problem.is_grouped else 1.2
         step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * lone
-    return 2.9 + _with_dram(ceil_div(problem.k, 128) * step, problem)
+    return 2.9 + _with_dram(config.steps(problem.k) * step, problem) + _adding_up(config, problem)
 
 
 def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
-    programs = config.programs(problem.m, problem.n)
+    programs = config.programs(problem.m, problem.n) * config.splits
     lines, sectors = straddling(problem.k)
-    steps = ceil_div(problem.k, 128 * config.slices) * config.slices
+    steps = config.steps(problem.k) * config.slices
     rows = ceil_div(programs, gpu.multiprocessors) * rows_read(config, problem)
     row = 0.0016 * (1 + 0.23 * lines + 0.28 * sectors)
     # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
@@ -57,7 +64,7 @@ def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     is_wide, drifts = config.block_m * config.slices > 64, config.block_m < problem.m and problem.k > 8192
     fetching_scales = 0.08 * steps / config.slices * problem.is_grouped
     loading = rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts)
-    return 2.0 + _with_dram(loading + fetching_scales, problem) + 1e-3 * programs
+    return 2.0 + _with_dram(loading + fetching_scales, problem) + 1e-3 * programs + _adding_up(config, problem)
 
 
 WEIGHT_ONLY_STEPS = {
@@ -68,13 +75,21 @@ WEIGHT_ONLY_STEPS = {
     (64, 32): (0.298, 0.482),
     (64, 64): (0.468, 0.644),
     (128, 64): (0.517, 0.622),
-    (256, 128): (1.49, 1.84),
 }
 """Past 32 rows: a tile's cost for 128 of K, in a multiprocessor's first program and in each further one."""
 
 
 def weight_only_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
-    waves = ceil_div(config.programs(problem.m, problem.n), gpu.multiprocessors)
+    waves = ceil_div(config.programs(problem.m, problem.n) * config.splits, gpu.multiprocessors)
     (first, further), (lines, sectors) = WEIGHT_ONLY_STEPS[config[:2]], straddling(problem.k)
-    steps = ceil_div(problem.k, 128 * config.slices) * config.slices * (1 + 0.16 * lines + 0.09 * sectors)
-    return waves * config.block_m * config.block_n / 14000 + steps * (first + (waves - 1) * further)
+    steps = config.steps(problem.k) * config.slices * (1 + 0.16 * lines + 0.09 * sectors)
+    storing = waves * config.block_m * config.block_n / 14000
+    return 2.0 + storing + steps * (first + (waves - 1) * further) + _adding_up(config, problem)
+
+
+def cost_of(config: FewRows | Hopper, problem: Problem, gpu: Gpu) -> float:
+    if isinstance(config, Hopper):
+        return hopper_cost(config, problem, gpu)
+    if problem.is_weight_only and problem.m > 32:
+        return weight_only_cost(config, problem, gpu)
+    return few_rows_cost(config, problem, gpu)

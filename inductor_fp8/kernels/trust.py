@@ -45,6 +45,8 @@ for rows in (5, 4500):
     groups = fp8.quantize(x, (1, 128))
     result, exact = torch.compile(gated, dynamic=False)(operator, *groups), gated(reference, *groups)
     assert (result - exact).norm() < 0.02 * exact.norm()
+(a, scale_a), (b, scale_b) = (fp8.quantize(torch.randn(rows, 30000)) for rows in (300, 400))  # K is split
+torch.testing.assert_close(operator(a, b, scale_a, scale_b), reference(a, b, scale_a, scale_b), rtol=0.01, atol=0.5)
 print({_PASSED!r})
 """
 
