@@ -46,6 +46,10 @@ class OpaqueResult(TemplateResult):
     """The result of a kernel that takes no epilogue."""
 
 
+class SharesResult(OpaqueResult):
+    """The result of a tuned GEMM whose K is split."""
+
+
 class GemmResult(TemplateResult):
     """The result of one of our GEMM kernels."""
 

@@ -21,7 +21,7 @@ from inductor_fp8.kernels.gemm_config import FewRows, Hopper, Portable, Problem,
 from inductor_fp8.layout import ceil_div
 
 from . import compat, cpp_launch, prologue
-from .epilogue import FewRowsResult, GemmResult, HopperResult, calls_functions, is_heavy
+from .epilogue import FewRowsResult, GemmResult, HopperResult, SharesResult, calls_functions, is_heavy
 from .gemm_launch import Gemm, Scale
 from .nodes import has_tag
 from .sizes import in_integers
@@ -239,7 +239,7 @@ def emit_gemm(job: Job, scales: Any = None) -> Any:
     inputs, quantizer = job.inputs() | ({} if scales is None else {"SCALE_OUT": scales}), job.gemm.quantizer
     kind = {FewRows: FewRowsResult, Hopper: HopperResult, Portable: GemmResult}[type(job.variants[0][1])]
     kernel = _HopperKernel if kind is HopperResult else _GemmKernel
-    size = job.splits * job.size[0], job.size[1]
+    kind, size = kind if job.splits == 1 else SharesResult, (job.splits * job.size[0], job.size[1])
     dtype = quantizer.dtype if quantizer else job.chain.get_dtype() if job.chain else job.product_dtype
     written, inlined = ([x] * (x is not None) for x in (scales, job.chain))
     return emit(lambda result: kernel(result, inputs, job), inputs, size, dtype, kind, inlined, written)

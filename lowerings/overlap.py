@@ -15,8 +15,9 @@ from inductor_fp8.device import gpu_of
 from inductor_fp8.ops.library import NAMESPACE
 
 from . import sizes
-from .epilogue import FewRowsResult, HopperResult
+from .epilogue import FewRowsResult, HopperResult, SharesResult
 
+_TUNED_GEMM = FewRowsResult | HopperResult | SharesResult
 _MOST_ELEMENTS = 1 << 19  # an overlapped launch starts its programs more slowly
 _FIRST_LINES = "".join(
     f'    tl.inline_asm_elementwise("griddepcontrol.{action}; // $0", "=r", [], tl.int32, is_pure=False, pack=1)\n'
@@ -46,9 +47,7 @@ def install() -> None:
 
     def create_kernels(self: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
         kernels, device = create(self, features, *args, **kwargs), V.graph.get_current_device_or_throw()
-        has_gemm = any(
-            isinstance(x, FewRowsResult | HopperResult) and x.get_device() == device for x in V.graph.buffers
-        )
+        has_gemm = any(isinstance(x, _TUNED_GEMM) and x.get_device() == device for x in V.graph.buffers)
         can_overlap = has_gemm or ((gpu := gpu_of(device)) and gpu.can_overlap_launches and _is_ours(features))
         if can_overlap and sizes.hint(features.numel * features.reduction_numel) <= _MOST_ELEMENTS:
             for kernel in kernels:

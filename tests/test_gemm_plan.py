@@ -30,6 +30,17 @@ def test_few_rows_fill_the_gpu(n):
     assert plan(problem(16, n, 8192), H100).programs(16, n) >= 128
 
 
+@pytest.mark.parametrize("multiprocessors", [16, 132])
+def test_a_long_k_is_split_only_where_that_is_possible(multiprocessors):
+    gpu = Gpu((9, 0), multiprocessors)
+    for m, n in [(2, 16), (128, 128), (300, 128)]:
+        narrow = problem(m, n, 30000)
+        assert 1 < plan(narrow, gpu).splits <= multiprocessors
+        for change in ({"k": 256}, {"is_static": False}, {"parts": 2}, {"quantizes": True}):
+            assert plan(narrow._replace(**change), gpu).splits == 1
+    assert plan(problem(8192, 8192, 30000), gpu).splits == 1
+
+
 def test_a_dynamic_plan_can_share_one_launch():
     for m, n, k in itertools.product((2, 64, 65, 8192), (8, 768, 4096, 50000), (16, 4096)):
         limits, configs = zip(*plan_dynamic(problem(m, n, k), H100), strict=True)

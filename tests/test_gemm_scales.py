@@ -114,3 +114,26 @@ def test_weight_only_compiles_to_one_kernel_with_its_epilogue(kernel_device, row
     result, code = compile_and_run(lambda x: fp8.linear(x, weight, scale, bias, input_block=None).relu(), x)
     assert_product(result, (x.double() @ (weight.double() * scale).T + bias).relu())
     assert code.count(".run(") == 1 and "few_rows_gemm(" in code
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(torch.bfloat16, E4M3), (torch.float16, E5M2)])
+def test_many_16_bit_rows_in_a_graph(dynamic, dtype, weight_dtype):
+    """No size fits a tile, so that the edge tiles overlap their neighbours while the residual is updated in place."""
+
+    def block(x, residual, *weights):
+        gate, up, left, right = (fp8.linear(x, *pair, input_block=None) for pair in weights)
+        return residual.add_(gate.relu() * up.sign()), left.amax(0), right.amax(0)
+
+    x = torch.randint(-1, 2, (2433, 272), device="cuda").to(dtype)
+    residual = torch.randint(-9, 9, (2433, 2008), device="cuda").to(dtype)
+    weights = [whole_numbers(n, 272, ROW, "cuda", weight_dtype) for n in (2008, 2008, 1032, 400)]
+    gate, up, left, right = ((x.double() @ exact.T).to(dtype) for *_, exact in weights)
+    expected = residual + gate.relu() * up.sign(), left.amax(0), right.amax(0)
+    for rows in (x, residual) * dynamic:
+        torch._dynamo.maybe_mark_dynamic(rows, 0)
+    results, code = compile_and_run(block, x, residual, *(weight[:2] for weight in weights))
+    assert code.count("hopper_gemm(") >= 3
+    for result, wanted in zip(results, expected, strict=True):
+        assert_same_bits(result + 0.0, wanted + 0.0)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import compile_and_run, operands, relative_error
+from support.oracle import assert_product, compile_and_run, exact_product, operands, relative_error
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -55,6 +55,20 @@ def test_options(options, rows):
         for _ in range(3):
             assert relative_error(compiled(x), model(x)) < 0.02
     assert "".join(sources).count("_gemm(") >= 3 and "softmax_slices(" in "".join(sources)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["cpp_wrapper", "benchmark_fusion"])
+def test_16_bit_descriptors_and_a_split_of_k(option):
+    def layers(x, wide, long):
+        return fp8.linear(x[8:], *wide, input_block=None), fp8.scaled_mm(*long)
+
+    (_, weight, _, scale, _), long = operands(1, 2008, 272, "cuda"), operands(301, 408, 20016, "cuda")
+    x = torch.randn(2441, 272, device="cuda").bfloat16()
+    results, code = compile_and_run(layers, x, (weight, scale), long, options={option: True})
+    assert code.count("hopper_gemm(") >= 2 and "IS_SPLIT=True" in code
+    assert_product(results[0], x[8:].double() @ (weight.double() * scale).T)
+    assert_product(results[1], exact_product(*long))
 
 
 @pytest.mark.gpu

@@ -32,7 +32,7 @@ LAUNCH = 2.2
 """What a kernel that only quantizes a few rows adds."""
 
 _PREFETCHED = 16_000_000  # bytes: a third of the L2
-_MOST_SPLITS, _MOST_SHARED = 32, 8_000_000  # the shares' elements, which must stay in the L2
+_MOST_SHARED = 8_000_000  # the shares' elements, which must stay in the L2
 
 
 def has_aligned_rows(k: int, row_stride: int, k_stride: int, address: int) -> bool:
@@ -49,7 +49,7 @@ def _with_splits(make_config: Callable[..., Any], problem: Problem, gpu: Gpu) ->
     """The config for all of K, and those that split it to give work to multiprocessors that would idle."""
     yield (whole := make_config(splits=1))
     is_fused = problem.parts > 1 or problem.quantizes or problem.a_scale.startswith("own")
-    most = min(whole.steps(problem.k) // 2, _MOST_SPLITS, _MOST_SHARED // (problem.m * problem.n))
+    most = min(whole.steps(problem.k) // 2, gpu.multiprocessors // 4, _MOST_SHARED // (problem.m * problem.n))
     if problem.is_static and not is_fused and most > 1:
         filling = gpu.multiprocessors // whole.programs(problem.m, problem.n)
         choices = {

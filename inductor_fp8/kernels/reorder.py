@@ -150,7 +150,7 @@ def _copy_short(
 ) -> None:
     """A thread stays with one segment, which LANES of them share, and has EACH loads in flight."""
     start, begin, length, end = segments
-    span = tl.where(end - start <= _SHORT_STEPS * LANES * EACH, end - start, 0).to(tl.int32)
+    span = tl.where(end - start <= _SHORT_STEPS * LANES * EACH, tl.maximum(end - start, 0), 0).to(tl.int32)
     length = tl.minimum(length, span).to(tl.int32)
     for first in range(0, tl.max(span, 0), LANES * EACH):
         loaded: tl.tuple = ()

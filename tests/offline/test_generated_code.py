@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import offline
 from support.epilogues import COMMON
-from support.oracle import E4M3, operands
+from support.oracle import E4M3, E5M2, operands
 
 import inductor_fp8 as fp8
 from inductor_fp8.kernels import trust
@@ -39,6 +39,24 @@ def test_common_epilogues_fuse_into_the_hopper_kernel(name):
 def test_a_short_static_k_does_not_spill(k):
     code, _ = with_epilogue(COMMON["relu"], size=(4096, 8192, k))
     assert "hopper_gemm(" in code and "STL" not in offline.machine_code(offline.compile_kernels(code)[0])
+
+
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(torch.float16, E5M2), (torch.bfloat16, E4M3)])
+def test_many_16_bit_rows_keep_the_tensor_cores_busy(dtype, weight_dtype):
+    def layer(x, weight, scale, residual):
+        return F.gelu(fp8.linear(x, weight, scale, input_block=None)) + residual
+
+    weight = fp8.quantize(meta(4000, 1040), dtype=weight_dtype)
+    code, _ = offline.generate(layer, meta(4100, 1040, dtype=dtype), *weight, meta(4100, 4000, dtype=dtype))
+    assert len(launches(code)) == 1 and "hopper_gemm(" in code
+    machine_code = offline.machine_code(offline.compile_kernels(code)[0])
+    assert machine_code.count("WARPGROUP.DEPBAR") <= machine_code.count("HGMMA") // 8
+
+
+def test_the_shares_of_a_split_are_added_up_in_the_next_kernel():
+    code, _ = with_epilogue(lambda y, r: F.rms_norm(y + r, (256,)), (200, 256, 30000))
+    assert "IS_SPLIT=True" in code and len(launches(code)) == 2
+    assert all(kernel.metadata.launch_pdl for kernel in offline.compile_kernels(code))
 
 
 def test_a_residual_is_prefetched():

@@ -67,10 +67,9 @@ def _packed(m, k, row_dim):
     return there_and_back, _floats(m, k)
 
 
-def _reorder(is_broadcast, is_in_parts=False):
-    source, target, batch, count, rows = make_batch([3, 0, 9], 5, [0, 1, 129, 257], is_broadcast)
-
-    split = int(source[15])
+def _reorder(is_broadcast, is_in_parts=False, lengths=(0, 1, 129, 257), tables=5):
+    source, target, batch, count, rows = make_batch([3, 0, 9], tables, lengths, is_broadcast)
+    split = int(source[3 * tables])
 
     def reorder(source, values, target, batch):
         if not is_in_parts:
@@ -98,10 +97,14 @@ CALLS = {
     "few rows, blocks": lambda: _product(13, 1000, 656, GROUP, BLOCK),
     "few rows, side by side": lambda: _side_by_side(8, (16, 64), 256),
     "few rows, gated": lambda: _gated(5, 1936, 640),
+    "floats, portable": lambda: _product(129, 53, 53),
     "floats, quantized inside": lambda: _linear(3, 1000, 272, ROW),
     "floats, weight-only": lambda: _linear(3, 1000, 1168, None),
     "floats, weight-only with many rows": lambda: _linear(129, 1000, 272, None),
-    "floats, portable": lambda: _product(129, 53, 53),
+    "floats, weight-only on the Hopper kernel": lambda: _linear(2433, 2008, 272, None),
+    "split, hopper": lambda: _product(301, 408, 20016),
+    "split, blocks": lambda: _product(301, 408, 20016, GROUP, BLOCK),
+    "split, few rows": lambda: _linear(3, 40, 20016, None),
     "pointwise, rows": lambda: _quantize(129, 3001, ROW),
     "pointwise, blocks": lambda: _quantize(129, 300, BLOCK),
     "pointwise, tensor": lambda: _quantize(129, 3001, (-1, -1)),
@@ -114,6 +117,7 @@ CALLS = {
     "packed, joined": lambda: _packed(3, 9001, 32),
     "reorder, plain": lambda: _reorder(False),
     "reorder, broadcast": lambda: _reorder(True),
+    "reorder, short segments": lambda: _reorder(True, lengths=[0, 1, 2, 3] * 20 + [400], tables=150),
     "reorder, parts": lambda: _reorder(False, True),
     "softmax, rows": lambda: _softmax(129, 1500),
     "softmax, short rows": lambda: _softmax(4001, 21),
