@@ -239,7 +239,7 @@ def emit_gemm(job: Job, scales: Any = None) -> Any:
     inputs, quantizer = job.inputs() | ({} if scales is None else {"SCALE_OUT": scales}), job.gemm.quantizer
     kind = {FewRows: FewRowsResult, Hopper: HopperResult, Portable: GemmResult}[type(job.variants[0][1])]
     kernel = _HopperKernel if kind is HopperResult else _GemmKernel
-    kind, size = kind if job.splits == 1 else SharesResult, (job.splits * job.size[0], job.size[1])
+    result_type, size = kind if job.splits == 1 else SharesResult, (job.splits * job.size[0], job.size[1])
     dtype = quantizer.dtype if quantizer else job.chain.get_dtype() if job.chain else job.product_dtype
     written, inlined = ([x] * (x is not None) for x in (scales, job.chain))
-    return emit(lambda result: kernel(result, inputs, job), inputs, size, dtype, kind, inlined, written)
+    return emit(lambda result: kernel(result, inputs, job), inputs, size, dtype, result_type, inlined, written)

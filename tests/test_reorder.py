@@ -5,7 +5,11 @@ from support import recorded
 from support.batches import make_batch, offsets_of
 
 import inductor_fp8 as fp8
+from inductor_fp8.device import gpu_of
 from inductor_fp8.formats import INTEGER_DTYPES
+from inductor_fp8.kernels import reorder_plan
+from inductor_fp8.kernels.reorder_plan import Short
+from inductor_fp8.ops.library import forget_prepared_calls
 
 OPERATORS = {
     "lengths": fp8.reorder_batched_ad_lengths,
@@ -49,11 +53,29 @@ BATCHES = {
 }
 
 
+@pytest.fixture(params=[None, Short(lanes=4, longest=256)], ids=["searched", "short"])
+def each_path(request, monkeypatch, launched):
+    """Makes the kernel search for every segment, or only for long ones, and checks that it did."""
+    asked = []
+    monkeypatch.setattr(reorder_plan, "plan_short", lambda *sizes: asked.append(sizes) or request.param)
+    forget_prepared_calls()
+    yield
+    forget_prepared_calls()
+    if "kernel_device" in request.fixturenames or gpu_of(torch.device(request.node.callspec.params["device"])):
+        assert asked and "reorder_segments" in launched
+
+
+def test_only_short_segments_skip_the_search():
+    assert reorder_plan.plan_short(4, 20_000, 1000, False).longest >= 80
+    assert reorder_plan.plan_short(4, 20_000, 2, False) is None
+    assert reorder_plan.plan_short(4, 20_000_000, 1_000_000, False) is None
+
+
 @pytest.mark.parametrize("broadcast", [False, True])
 @pytest.mark.parametrize("name", BATCHES)
-def test_segments(device, monkeypatch, name, broadcast):
+def test_segments(device, monkeypatch, each_path, name, broadcast):
     if name in ("many segments", "one long list"):  # as in a large batch
-        monkeypatch.setattr("inductor_fp8.kernels.reorder_plan.plan_numbers", lambda *sizes: 31)
+        monkeypatch.setattr(reorder_plan, "plan_numbers", lambda *sizes: 31)
     source, target, batch, count, rows = make_batch(*BATCHES[name], broadcast, torch.int64)
     values, ads = random_bytes(torch.bfloat16, count), int(batch[-1])
     on_device = [x.to(device) for x in (source, values, target, batch)]
@@ -65,7 +87,7 @@ def test_segments(device, monkeypatch, name, broadcast):
     "dtype", [torch.bool, torch.float8_e4m3fn, torch.float16, torch.float32, torch.int64, torch.complex64]
 )
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, :5], lambda x: x[:, 1::2], lambda x: x[:, 3]])
-def test_any_dtype_and_strides(device, dtype, view):
+def test_any_dtype_and_strides(device, each_path, dtype, view):
     source, target, batch, count, rows = make_batch([2, 3], 3, [0, 2, 7])
     values = random_bytes(dtype, count, 8)
     spaced = [x.to(device).repeat_interleave(2)[::2] for x in (source, target, batch)]
@@ -86,7 +108,7 @@ def batch_in_parts(ads, broadcast, dtype, device):
 @pytest.mark.parametrize("broadcast", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int64])
 @pytest.mark.parametrize("ads", [[0, 2, 0, 3], [1, 2] * 40], ids=["few", "many"])
-def test_parts_are_read_in_place(kernel_device, monkeypatch, ads, broadcast, dtype):
+def test_parts_are_read_in_place(kernel_device, monkeypatch, each_path, ads, broadcast, dtype):
     arguments, expected = batch_in_parts(ads, broadcast, dtype, kernel_device)
     monkeypatch.delattr(torch, "cat")
     assert_same_bytes(fp8.cat_reorder_batched_ad_indices(*arguments), expected)
@@ -117,7 +139,7 @@ def test_no_ads(device, interface):
     assert interface(fp8.reorder_batched_ad_indices)(zero, nothing, zero, zero.repeat(3), 0).shape == (0,)
 
 
-def test_rows_past_the_last_offset_are_zeros(device):
+def test_rows_past_the_last_offset_are_zeros(device, each_path):
     source, target, batch, count, rows = make_batch([2, 3], 3, [1, 2], broadcast=True)
     values = torch.arange(1, count + 1)
     result = fp8.reorder_batched_ad_indices(

@@ -144,7 +144,7 @@ def hopper_config(
     slots = max(problem.parts, bands if is_heavy and itemsize == 2 and not is_weight_only else 1)
     stages = min(8, (room - slots * slot) // stage)
     slots = max(slots, min(bands, (room - stages * stage) // slot))
-    registers = 208 if bands * problem.parts == 1 else 216 if is_heavy and not is_weight_only else 224
+    registers = 200 if is_weight_only else 208 if bands * problem.parts == 1 else 216 if is_heavy else 224
     shares = bands == slots == 2 and calls_functions and problem.quantizes and problem.k <= 1024
     return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, shares, splits)
 

@@ -12,15 +12,16 @@ def straddling(k: int) -> tuple[float, bool]:
     return 1 - math.gcd(k, 128) / 128, k % 32 != 0
 
 
-def _with_dram(cost: float, problem: Problem) -> float:
-    """A soft maximum of `cost` and the time to read the operands once."""
-    reading = (problem.m + problem.n * problem.parts) * problem.k / 2.8e6 * (1.2 if problem.k % 64 else 1)
+def _with_dram(cost: float, problem: Problem, passes: int = 1) -> float:
+    """A soft maximum of `cost` and the time to read the input once, and the weights in each of the `passes`."""
+    reading = (problem.m + passes * problem.n * problem.parts) * problem.k / 2.8e6 * (1.2 if problem.k % 64 else 1)
     return (cost**4 + reading**4) ** 0.25
 
 
 def _adding_up(config: FewRows | Hopper, problem: Problem) -> float:
     """A second launch, and the shares' way through the L2."""
-    return 0 if config.splits == 1 else 2.0 + config.splits * problem.m * problem.n * 4 / 2e6
+    shares = config.splits * problem.m * problem.n / 1e6
+    return 0 if config.splits == 1 else 2.8 + 2.2 * shares if isinstance(config, Hopper) else 0.9 + 1.8 * shares
 
 
 def is_one_crowded_wave(m: int, n: int, gpu: Gpu) -> bool:
@@ -34,23 +35,25 @@ def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     lines, sectors = straddling(problem.k)
     # Loading 128 bytes of one row. It is mostly the L2 that is short, so it is faster while multiprocessors idle.
     busy = min(1, bands * config.splits / gpu.multiprocessors / min(config.bands, bands_each))
-    is_ragged = problem.m < 128  # so that the tile cannot slide
-    row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.68 + 0.32 * busy) * (1 + 0.25 * is_ragged)
-    if config.block_n == 64 and is_ragged and (problem.k > 8192 or (problem.is_grouped and busy > 0.75)):
+    missing = max(0, 1 - problem.m / 128)  # rows that TMA must fill in, since the tile cannot slide
+    row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.62 + 0.38 * busy) * (1 + 1.6 * missing**2)
+    if config.block_n == 64 and missing and (problem.k > 8192 or busy > 0.75):
         row *= 1.2  # the programs drift apart, and so no longer share their requests to the L2
     width = config.block_n * problem.parts
-    one_band = max(0.05 + 0.06 * is_ragged + 0.002 * width, (128 + width) * row)
+    one_band = max(0.05 + 0.06 * (missing > 0) + 0.002 * width, (128 + width) * row)
     if problem.is_weight_only:
-        step = bands_each * (0.63 if config.bands == 2 and bands_each > 1 else 0.68)
+        step = bands_each * (0.66 if config.bands == 2 and bands_each > 1 else 0.76) * (1 + 0.3 * (config.splits > 1))
     elif config.bands == 1:
         step = bands_each * one_band
     else:  # a lone band has fewer stages here to hide the latency
         pairs = bands_each // 2 if problem.m > 128 else 0
         # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
         is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
-        lone = 0.97 if is_crowded and not problem.is_grouped else 1.2
+        lone = 0.97 if is_crowded and busy > 0.75 and not problem.is_grouped else 1.2
         step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * lone
-    return 2.9 + _with_dram(config.steps(problem.k) * step, problem) + _adding_up(config, problem)
+    # An odd last band is computed after all pairs, when large weights have left the L2.
+    is_read_twice = config.bands == 2 and problem.m > 128 and -problem.m % 256 >= 128 and problem.n * problem.k > 3e7
+    return 2.9 + _with_dram(config.steps(problem.k) * step, problem, 1 + is_read_twice) + _adding_up(config, problem)
 
 
 def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
@@ -61,7 +64,7 @@ def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     row = 0.0016 * (1 + 0.23 * lines + 0.28 * sectors)
     # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
     # where the programs drift apart and each fetches them from DRAM.
-    is_wide, drifts = config.block_m * config.slices > 64, config.block_m < problem.m and problem.k > 8192
+    is_wide, drifts = config.block_m * config.slices > 64, 2 * config.block_m < problem.m and problem.k > 8192
     fetching_scales = 0.08 * steps / config.slices * problem.is_grouped
     loading = rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts)
     return 2.0 + _with_dram(loading + fetching_scales, problem) + 1e-3 * programs + _adding_up(config, problem)

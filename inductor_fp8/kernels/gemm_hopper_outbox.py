@@ -39,11 +39,12 @@ def hand_over(parts: gl.tuple, outbox: gl.tuple, band: gl.tensor, MULTIPLIER: gl
 
 
 @gluon.constexpr_function
-def _piece_layout(rows: int, width: int, quantizes: bool) -> gl.BlockedLayout:
+def _piece_layout(rows: int, width: int, bits: int, quantizes: bool) -> gl.BlockedLayout:
     """A thread stores 16 bytes. To find a row's largest value takes a shuffle for each doubling of its threads."""
     if quantizes:
         return gl.BlockedLayout([1, 16], [rows // 4, 128 // rows], [4, 1], [1, 0])
-    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+    each = 128 // bits
+    return gl.BlockedLayout([1, each], [32 * each // width, width // each], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -59,7 +60,7 @@ def _store_slab(
     store: gl.constexpr = storing[1]
     HEIGHT: gl.constexpr = slabs.shape[1]
     WIDTH: gl.constexpr = slabs.shape[2]
-    WIDE: gl.constexpr = _piece_layout(ROWS, WIDTH, storing[4])
+    WIDE: gl.constexpr = _piece_layout(ROWS, WIDTH, slabs.dtype.primitive_bitwidth, storing[4])
     band, col, multiplier = place
     first_row = slid_row(band, sizes) + (128 - HEIGHT) * multiplier
     first_col = col - slid_weights(col, sizes)[3] + (HEIGHT - 64) * multiplier

@@ -31,17 +31,11 @@ def _start_product(ring: gl.tuple, turn: gl.tensor, weights: gl.tensor, total: g
 
 
 @gluon.jit
-def _step(
-    ring: gl.tuple,
-    turn: gl.tensor,
-    weights: gl.tensor,
-    totals: gl.tuple,
-    MULTIPLIER: gl.constexpr,
-    GOES_ON: gl.constexpr,
-) -> gl.tuple:
-    """128 of K. If the tile GOES_ON, the next weights are widened meanwhile."""
+def _step(ring: gl.tuple, turn: gl.tensor, totals: gl.tuple, MULTIPLIER: gl.constexpr) -> gl.tuple:
+    """128 of K. While this multiplier widens its weights, the other has the tensor cores."""
     loaded, consumed = ring[2], ring[3]
-    products = (_start_product(ring, turn, weights, totals[0]),)
+    weights = _widen(ring, turn, MULTIPLIER)
+    products: gl.tuple = (_start_product(ring, turn, weights, totals[0]),)
     if len(totals) == 2:
         first_turn, turn = turn, next_turn(turn, loaded.shape[0])
         mbarrier.wait(loaded.index(turn >> 1), turn & 1)
@@ -49,10 +43,9 @@ def _step(
         products = warpgroup_mma_wait(1, products), second
         mbarrier.arrive(consumed.index(first_turn >> 1))
     following = next_turn(turn, loaded.shape[0])
-    next_weights = _widen(ring, following, MULTIPLIER) if GOES_ON else weights
     last, _ = warpgroup_mma_wait(0, (products[len(totals) - 1], weights))
     mbarrier.arrive(consumed.index(turn >> 1))
-    return following, next_weights, (products[0], last) if len(totals) == 2 else (last,)
+    return following, (products[0], last) if len(totals) == 2 else (last,)
 
 
 @gluon.jit
@@ -78,14 +71,8 @@ def multiply_16_bit_tile(
     start, end = own_span(sizes[2], 128, sizes[4])
     turn, zeros = counters[0], gl.zeros((64, 128), gl.float32, _MMA)
     totals = (zeros, zeros) if BANDS == 2 else (zeros,)
-    if REGISTERS != 200:
-        weights = _widen(ring, turn, MULTIPLIER)
-        for _ in range(start + 128, end + gl.program_id(2), 128):
-            turn, weights, totals = _step(ring, turn, weights, totals, MULTIPLIER, True)
-        turn, weights, totals = _step(ring, turn, weights, totals, MULTIPLIER, False)
-    else:
-        for _ in range(start, end + gl.program_id(2), 128):
-            turn, _w, totals = _step(ring, turn, _widen(ring, turn, MULTIPLIER), totals, MULTIPLIER, False)
+    for _ in range(start, end + gl.program_id(2), 128):  # as in `multiply_fp8_tile`, this hides a constant K
+        turn, totals = _step(ring, turn, totals, MULTIPLIER)
     for band in gl.static_range(BANDS):
         slab = gl.fma(totals[band], scale[:, None], bias[:, None]).to(outbox[0].dtype)
         hand_over((gl.permute(slab, (1, 0)),), outbox, bands_done + band, MULTIPLIER)

@@ -114,7 +114,8 @@ def _plan_with_cost(problem: Problem, gpu: Gpu) -> tuple[Config, float]:
     hopper = _plan_hopper(problem, gpu)
     hopper_cost = gemm_cost.cost_of(hopper, problem, gpu)
     if not problem.is_weight_only:  # with more rows the few-rows kernel also runs short of L2 bandwidth
-        cost *= 1.12 + 0.2 * problem.is_grouped + 0.15 * gemm_cost.straddling(problem.k)[1]
+        splits_sectors = gemm_cost.straddling(problem.k)[1]
+        cost *= 1 + 0.12 * (problem.m > 128 or splits_sectors) + 0.2 * problem.is_grouped + 0.15 * splits_sectors
     return (few_rows, cost) if cost < hopper_cost else (hopper, hopper_cost)
 
 

@@ -15,10 +15,9 @@ from .indexing import offset_of
 from .intrinsics import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
 
 WAY_BITS = 5  # a warp's lanes
-SHORT_STEPS = 4
-"""A segment is short if its lanes copy it in this many steps."""
 
-_WAY_BITS, _WAYS, _SHORT_STEPS = map(tl.constexpr, (WAY_BITS, 1 << WAY_BITS, SHORT_STEPS))
+_WAY_BITS, _WAYS = tl.constexpr(WAY_BITS), tl.constexpr(1 << WAY_BITS)
+_IN_FLIGHT = tl.constexpr(4)  # a thread's loads from a short segment
 
 
 @triton.jit
@@ -146,21 +145,23 @@ def _copy_short(
     lanes: tl.tensor,
     IS_BROADCAST: tl.constexpr,
     LANES: tl.constexpr,
-    EACH: tl.constexpr,
+    longest: tl.tensor,
 ) -> None:
-    """A thread stays with one segment, which LANES of them share, and has EACH loads in flight."""
+    """A thread stays with one segment, which LANES of them share."""
     start, begin, length, end = segments
-    span = tl.where(end - start <= _SHORT_STEPS * LANES * EACH, tl.maximum(end - start, 0), 0).to(tl.int32)
+    span = tl.where(end - start <= longest, tl.maximum(end - start, 0), 0).to(tl.int32)
     length = tl.minimum(length, span).to(tl.int32)
-    for first in range(0, tl.max(span, 0), LANES * EACH):
+    period = tl.maximum(length, 1).to(tl.uint32)
+    phase, hop = lanes.to(tl.uint32) % period, LANES % period
+    for first in range(0, tl.max(span, 0), LANES * _IN_FLIGHT):
         loaded: tl.tuple = ()
-        for turn in tl.static_range(EACH):
+        for turn in tl.static_range(_IN_FLIGHT):
             word = first + LANES * turn + lanes
             exists = (word < span) & (length > 0) if IS_BROADCAST else word < length
-            if IS_BROADCAST:
-                word = (word.to(tl.uint32) % tl.maximum(length, 1).to(tl.uint32)).to(tl.int32)
+            if IS_BROADCAST:  # as in `_reduce_lanes`
+                word, phase = phase.to(tl.int32), tl.minimum(phase + hop, phase + hop - period)
             loaded += (tl.load(source[0] + offset_of(begin + word, source[1], source[2]), exists, other=0),)
-        for turn in tl.static_range(EACH):
+        for turn in tl.static_range(_IN_FLIGHT):
             word = first + LANES * turn + lanes
             tl.store(out + start + word, loaded[turn], word < span)
 
@@ -174,6 +175,7 @@ def _copy_short(
         "rows",
         "steps",
         "numbers",
+        "longest",
         "batch_size",
         "source_size",
         "target_size",
@@ -202,6 +204,7 @@ def reorder_segments(
     rows: tl.tensor,
     steps: tl.tensor,
     numbers: tl.tensor,
+    longest: tl.tensor,
     IS_BROADCAST: tl.constexpr,
     WORD: tl.constexpr,
     INDEX: tl.constexpr,
@@ -209,10 +212,9 @@ def reorder_segments(
     RUN: tl.constexpr,
     COLS: tl.constexpr,
     LANES: tl.constexpr,
-    EACH: tl.constexpr,
     THREADS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
+    """Unless LANES is 0, that many threads copy each segment of up to `longest` words."""
     tables, requests, table_stride = tl.cast(tables, INDEX), tl.cast(requests, INDEX), tl.cast(table_stride, INDEX)
     rows, source_rows, steps = tl.cast(rows, INDEX), tl.cast(source_rows, INDEX), tl.cast(steps, tl.int32)
     row_words = tl.cast(row_words, INDEX)
@@ -223,7 +225,7 @@ def reorder_segments(
 
     if OVERLAPS:
         wait_for_previous_kernel()
-        if EARLY:
+        if LANES > 0:
             let_next_kernel_start()
     if LANES > 0:
         searchers = tl.num_programs(0) - tl.cdiv(last + 1, THREADS // LANES)
@@ -231,7 +233,7 @@ def reorder_segments(
             threads = tl.arange(0, THREADS)
             own = (tl.program_id(0) - searchers).to(INDEX) * (THREADS // LANES) + threads // LANES
             short = _describe(parts, batch, source, target, layout, source_layout, own, IS_BROADCAST)
-            _copy_short((values, value_sizes, value_strides), out, short, threads % LANES, IS_BROADCAST, LANES, EACH)
+            _copy_short((values, value_sizes, value_strides), out, short, threads % LANES, IS_BROADCAST, LANES, longest)
             return
     elif target is not None:
         # Together the programs fetch every segment's offset at once, so that the search finds them in the L2.
@@ -250,7 +252,7 @@ def reorder_segments(
     segment = base + tl.arange(0, _WAYS)
     start, begin, length, end = _describe(parts, batch, source, target, layout, source_layout, segment, IS_BROADCAST)
     if LANES > 0:  # noqa: SIM102
-        if tl.max(end - start, 0) <= _SHORT_STEPS * LANES * EACH:
+        if tl.max(end - start, 0) <= longest:
             return
 
     # Those numbers cover one stretch of the output.
@@ -266,9 +268,7 @@ def reorder_segments(
         found = _take((start, begin, length, end), lane)
         mask = (vectors >= tl.maximum(found[0], low)) & (vectors + VECTOR <= tl.minimum(found[3], high))
         _copy((values, value_sizes, value_strides), out, found, vectors[:, None], mask[:, None], IS_BROADCAST, VECTOR)
-    if (
-        OVERLAPS and not EARLY
-    ):  # no sooner, or the next kernel's programs crowd onto the multiprocessors that finish first
+    if OVERLAPS and LANES == 0:  # no sooner, or the next kernel's programs crowd onto those that finish first
         let_next_kernel_start()
     found = _take((start, begin, length, end), tl.arange(0, 2 * _WAYS) % _WAYS)
     edges = tl.where(tl.arange(0, 2 * _WAYS) < _WAYS, found[0], found[3])[:, None]

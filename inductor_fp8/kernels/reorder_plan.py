@@ -20,15 +20,20 @@ _WAYS = 1 << WAY_BITS
 
 
 class Short(NamedTuple):
-    lanes: int = 0
-    each: int = 0
-    threads: int = 32
-    early: bool = False
+    """Each segment of up to `longest` words is copied by `lanes` threads, with no search."""
+
+    lanes: int
+    longest: int
 
 
-def plan_short(word: int, words: int, segments: int, is_broadcast: bool, gpu: Gpu) -> Short:
-    mean = ceil_div(words, max(1, segments))
-    return Short(min(128, power_of_two(ceil_div(mean, 2))), 4, 128, True) if mean <= 128 else Short()
+def plan_short(word_bytes: int, words: int, segments: int, is_broadcast: bool) -> Short | None:
+    """Where the search's latency outweighs its wide stores: in a small batch, or a broadcast of wide words."""
+    mean = power_of_two(ceil_div(words, max(1, segments)))
+    if mean > 1024 or (words > 3 << 19 and not (is_broadcast and word_bytes == 8)):
+        return None
+    # Every thread looks its segment up, so a larger batch gives each more words.
+    words_each = 4 if words < 1 << 19 else 8 if words <= 3 << 19 else 16
+    return Short(min(128, max(1, mean // words_each)), 4 * mean)
 
 
 def _widest_word(values: Tensor, address: int) -> int:
@@ -43,9 +48,10 @@ def plan_runs(word_bytes: int, mean_segment_bytes: int) -> tuple[int, int]:
     return (1024 if word_bytes >= 4 and mean_segment_bytes < 1024 else 512) // word_bytes, 2048 // word_bytes
 
 
-def plan_numbers(count: int, segments: int, gpu: Gpu) -> int:
+def plan_numbers(count: int, segments: int, is_broadcast: bool, gpu: Gpu) -> int:
     """For each program. It copies them one after another, so a small batch is spread over more programs."""
-    most = 15 if count > 8 * segments else _WAYS - 1  # short segments need more to pay for the search
+    # Short segments and broadcasts, which read little, need more to pay for the search.
+    most = 15 if count > 8 * segments and not is_broadcast else _WAYS - 1
     return min(most, max(3, ceil_div(count, 10 * gpu.multiprocessors)))
 
 
@@ -65,19 +71,20 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     most_segments = estimates.most(segments)
     steps = 0 if most_segments < _WAYS else ceil_div(min(35, most_segments.bit_length()), WAY_BITS)
     count = words // run + segments + 1
-    numbers = plan_numbers(estimates.typical(count), estimates.typical(segments), gpu)
-    short = plan_short(word, estimates.typical(words), estimates.typical(segments), plan.is_broadcast, gpu)
-    numbers = _WAYS - 1 if short.lanes else numbers
+    numbers = plan_numbers(estimates.typical(count), estimates.typical(segments), plan.is_broadcast, gpu)
+    # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
+    warps, lanes, longest, short_programs = 1, 0, 0, 0
+    if short := plan_short(word, estimates.typical(words), estimates.typical(segments), plan.is_broadcast):
+        warps, numbers, (lanes, longest) = 4, _WAYS - 1, short  # few programs, since most now end at once
+        short_programs = ceil_div(segments + 1, 32 * warps // lanes)
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (table.shape[0], table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, source_rows, plan.rows),
-        *(steps, numbers),
+        *(steps, numbers, longest),
         *(plan.is_broadcast, _WORDS[word], index_dtype(2 * max(map(estimates.most, indices)))),
-        *(gpu.can_overlap_launches, run, cols * short.threads // 32, *short),
+        *(gpu.can_overlap_launches, run, cols * warps, lanes, 32 * warps),
     )
-    programs = ceil_div(count, numbers) + (ceil_div(segments + 1, short.threads // short.lanes) if short.lanes else 0)
-    # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
-    return Call(reorder_segments, programs, arguments, short.threads // 32, gpu.can_overlap_launches)
+    return Call(reorder_segments, ceil_div(count, numbers) + short_programs, arguments, warps, gpu.can_overlap_launches)
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu) -> Callable[..., Tensor]:

@@ -23,6 +23,8 @@ class Problem(NamedTuple):
     operands: int
     unit: int
     """How many neighbours can be moved as one vector."""
+    is_static: bool = True
+    """Otherwise the sizes are an example's, and may grow."""
 
     @property
     def weight(self) -> int:
@@ -126,6 +128,17 @@ def _plan_rows(problem: Problem) -> Config | None:
     return _whole(problem, reduced, 1, problem.vector if padded > 512 else share, 1 if padded > 512 else 4)
 
 
+def _plan_small_columns(problem: Problem) -> Config | None:
+    """The time is that of one thread's work, so each gets only a few values, and narrow tiles reach the whole GPU."""
+    padded, has_few_columns = power_of_two(problem.length), problem.outers * problem.inners <= 1024
+    reduced = padded // (4 if has_few_columns or padded <= 64 else 8)
+    is_small = problem.is_static and math.prod(problem[:3]) <= (4 if problem.is_aligned else 8) * _FEW_ELEMENTS
+    if padded < 16 or not is_small:
+        return None
+    inner = min(power_of_two(problem.inners), max(8 if has_few_columns else 16, 128 // reduced))
+    return _whole(problem, reduced, inner, 1, 4) if reduced * inner <= 1024 else None
+
+
 def _plan_columns(problem: Problem) -> Config | None:
     if problem.itemsize == 2 and problem.unit <= 2 and 16 < problem.length <= 64 and problem.inners > 64:
         # A narrow load takes a whole register, so a thread that held its own column would leave few loads in flight.
@@ -204,7 +217,7 @@ def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
 
 
 def _plan_whole(problem: Problem) -> Config | None:
-    return _plan_rows(problem) if problem.inners == 1 else _plan_columns(problem)
+    return _plan_rows(problem) if problem.inners == 1 else _plan_small_columns(problem) or _plan_columns(problem)
 
 
 def plan(problem: Problem, gpu: Gpu) -> Config:

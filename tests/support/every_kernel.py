@@ -67,7 +67,7 @@ def _packed(m, k, row_dim):
     return there_and_back, _floats(m, k)
 
 
-def _reorder(is_broadcast, is_in_parts=False, lengths=(0, 1, 129, 257), tables=5):
+def _reorder(is_broadcast, is_in_parts=False, lengths=(0, 1, 1029, 2057), tables=5):
     source, target, batch, count, rows = make_batch([3, 0, 9], tables, lengths, is_broadcast)
     split = int(source[3 * tables])
 
@@ -117,11 +117,13 @@ CALLS = {
     "packed, joined": lambda: _packed(3, 9001, 32),
     "reorder, plain": lambda: _reorder(False),
     "reorder, broadcast": lambda: _reorder(True),
-    "reorder, short segments": lambda: _reorder(True, lengths=[0, 1, 2, 3] * 20 + [400], tables=150),
+    "reorder, short segments": lambda: _reorder(False, lengths=[0, 1, 2, 3] * 20 + [400], tables=150),
+    "reorder, short broadcast": lambda: _reorder(True, lengths=[0, 1, 2, 3] * 20 + [400], tables=150),
     "reorder, parts": lambda: _reorder(False, True),
     "softmax, rows": lambda: _softmax(129, 1500),
     "softmax, short rows": lambda: _softmax(4001, 21),
-    "softmax, columns": lambda: _softmax(9, 21, 1001),
+    "softmax, columns": lambda: _softmax(59, 21, 1001),
+    "softmax, small columns": lambda: _softmax(3, 50, 101),
     "long softmax, peers": lambda: _softmax(3, 100001),
     "long softmax, looped": lambda: _softmax(25, 2001, 136),
     "long softmax, split": lambda: _softmax(1, 2200001),

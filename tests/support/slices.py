@@ -17,6 +17,7 @@ FORCED = {
     "rows": ((5, 200, 1), Config("whole", 2, 64, 1, 4, 1)),
     "across rows": ((37, 21, 1), Config("whole", 8, 32, 2, 1, 1, is_across=True)),
     "columns": ((3, 21, 40), Config("whole", 2, 2, 32, 11, 1)),
+    "small columns": ((3, 50, 21), Config("whole", 1, 16, 8, 4, 4)),
     "peers on a row": ((2, 700, 1), Config("peers", 1, 128, 1, 2, 2, 3)),
     "peers on columns": ((2, 75, 20), Config("peers", 1, 8, 16, 2, 2, 5)),
     "looped": ((2, 300, 3), Config("looped", 1, 32, 4, 2, 1)),
