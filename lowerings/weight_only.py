@@ -21,6 +21,7 @@ from .gemm_nodes import scale_of
 from .nodes import CAST, arguments, value
 
 aten = torch.ops.aten
+_MOST_ROWS = 512  # with more, storing the weight once costs torch little
 
 
 def _is_transpose(node: Any) -> bool:
@@ -85,7 +86,8 @@ def _why_not(x: Any, layer: Layer) -> str | None:
         weight.shape[1], weight.stride(0), weight.stride(1), weight.storage_offset()
     ):
         return "its rows are not aligned"
-    return None if compat.hint_of(x.shape[0]) <= FEW_ROWS else f"torch is faster past {FEW_ROWS} rows"
+    most = _MOST_ROWS if isinstance(x.shape[0], int) and layer.scale.kind != "group" else FEW_ROWS
+    return None if compat.hint_of(x.shape[0]) <= most else f"torch can be faster past {most} rows"
 
 
 def read(node: Node) -> Gemm | None:

@@ -198,6 +198,15 @@ def test_dequantize_and_matmul_is_taken_over(kernel_device, form):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "is_ours"), [(500, True), (600, False)])
+def test_dequantize_and_matmul_with_many_rows_is_left_to_torch(rows, is_ours):
+    weight, scale, exact = whole_numbers(2000, 272, ROW, "cuda")
+    x = torch.randint(-4, 5, (rows, 272), device="cuda").half()
+    result, code = compile_and_run(lambda x: x @ (weight.float() * scale).half().T, x)
+    assert torch.equal(result, (x.to(exact.dtype) @ exact.T).half()) and ("_gemm(" in code) == is_ours
+
+
 def test_scales_along_k_are_not_taken_over(kernel_device):
     weight, x = whole_numbers(64, 64, ROW, kernel_device)[0], torch.ones(3, 64, device=kernel_device).half()
     scale = torch.arange(64, device=kernel_device).half()

@@ -110,7 +110,7 @@ def test_reorder_and_bias_add(compiled, capability, gpu):
 
 
 @pytest.mark.parametrize("gpu", [(8, 0), (9, 0)], ids=str)
-@pytest.mark.parametrize("shape", [(9, 1000), (40, 128256), (1, 1 << 22), (8, 21, 1000), (1, 8192, 1000)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 1000), (40, 128256), (1, 1 << 22), (80, 21, 1000), (1, 8192, 1000)], ids=str)
 def test_softmax_moves_whole_vectors(compiled, capability, gpu, shape):
     capability(gpu)
     fp8.softmax(torch.empty(shape, dtype=torch.bfloat16), 1)
