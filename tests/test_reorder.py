@@ -66,9 +66,9 @@ def each_path(request, monkeypatch, launched):
 
 
 def test_only_short_segments_skip_the_search():
-    assert reorder_plan.plan_short(4, 20_000, 1000, False).longest >= 80
-    assert reorder_plan.plan_short(4, 20_000, 2, False) is None
-    assert reorder_plan.plan_short(4, 20_000_000, 1_000_000, False) is None
+    assert reorder_plan.plan_short(20_000, 1000).longest >= 80
+    assert reorder_plan.plan_short(20_000, 2) is None
+    assert reorder_plan.plan_short(20_000_000, 1_000_000) is None
 
 
 @pytest.mark.parametrize("broadcast", [False, True])

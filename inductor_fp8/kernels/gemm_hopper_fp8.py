@@ -130,17 +130,17 @@ def multiply_fp8_tile(
         mbarrier.wait(loaded.index(turn >> 1), turn & 1)
         if len(shelf) > 0:
             wait_for_scales(shelf, place)
-        product = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
+        # Before the products, which leave shared memory little time for other reads.
         factor = _step_scales(shelf, place, scaling[1], weights, k, MULTIPLIER, 0, MMA)
-        partial = warpgroup_mma_wait(0, (product,))
+        if BAND + PART:
+            second_factor = _step_scales(shelf, place, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
+        partial = warpgroup_mma_wait(0, (_start_product(ring, turn, 0, 0, MULTIPLIER, partial),))
         if BAND + PART:
             first += partial * factor
-            product = _start_product(ring, turn, BAND, PART, MULTIPLIER, partial)
-            factor = _step_scales(shelf, place, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
-            partial = warpgroup_mma_wait(0, (product,))
+            partial = warpgroup_mma_wait(0, (_start_product(ring, turn, BAND, PART, MULTIPLIER, partial),))
         mbarrier.arrive(consumed.index(turn >> 1))
         if BAND + PART:
-            second += partial * factor
+            second += partial * second_factor
         else:
             first += partial * factor
         turn, place = next_turn(turn, loaded.shape[0]), place + 1

@@ -26,13 +26,13 @@ class Short(NamedTuple):
     longest: int
 
 
-def plan_short(word_bytes: int, words: int, segments: int, is_broadcast: bool) -> Short | None:
-    """Where the search's latency outweighs its wide stores: in a small batch, or a broadcast of wide words."""
+def plan_short(words: int, segments: int) -> Short | None:
+    """In a small batch, where the search's latency outweighs its wide stores."""
     mean = power_of_two(ceil_div(words, max(1, segments)))
-    if mean > 1024 or (words > 3 << 19 and not (is_broadcast and word_bytes == 8)):
+    if mean > 1024 or words > 3 << 19:
         return None
     # Every thread looks its segment up, so a larger batch gives each more words.
-    words_each = 4 if words < 1 << 19 else 8 if words <= 3 << 19 else 16
+    words_each = 4 if words < 1 << 19 else 8
     return Short(min(128, max(1, mean // words_each)), 4 * mean)
 
 
@@ -74,7 +74,7 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     numbers = plan_numbers(estimates.typical(count), estimates.typical(segments), plan.is_broadcast, gpu)
     # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
     warps, lanes, longest, short_programs = 1, 0, 0, 0
-    if short := plan_short(word, estimates.typical(words), estimates.typical(segments), plan.is_broadcast):
+    if short := plan_short(estimates.typical(words), estimates.typical(segments)):
         warps, numbers, (lanes, longest) = 4, _WAYS - 1, short  # few programs, since most now end at once
         short_programs = ceil_div(segments + 1, 32 * warps // lanes)
     arguments = (
