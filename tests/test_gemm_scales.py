@@ -120,7 +120,7 @@ def test_weight_only_compiles_to_one_kernel_with_its_epilogue(kernel_device, row
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("dtype", "weight_dtype"), [(torch.bfloat16, E4M3), (torch.float16, E5M2)])
 def test_many_16_bit_rows_in_a_graph(dynamic, dtype, weight_dtype):
-    """No size fits a tile, so that the edge tiles overlap their neighbours while the residual is updated in place."""
+    """No size fits a tile, so that the edge tiles overlap their neighbours, also where layers share a launch."""
 
     def block(x, residual, *weights):
         gate, up, left, right = (fp8.linear(x, *pair, input_block=None) for pair in weights)
@@ -134,6 +134,6 @@ def test_many_16_bit_rows_in_a_graph(dynamic, dtype, weight_dtype):
     for rows in (x, residual) * dynamic:
         torch._dynamo.maybe_mark_dynamic(rows, 0)
     results, code = compile_and_run(block, x, residual, *(weight[:2] for weight in weights))
-    assert code.count("hopper_gemm(") >= 3
+    assert "hopper_gemm(" in code and "few_rows_gemm(" not in code and "portable_gemm(" not in code
     for result, wanted in zip(results, expected, strict=True):
         assert_same_bits(result + 0.0, wanted + 0.0)
