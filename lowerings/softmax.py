@@ -113,9 +113,9 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
     wastes_little = 32 < length <= 64 or (16 <= length <= 1024 and length == power_of_two(length))
     is_short_row = statically_known_true(x.stride(dim) == 1) and wastes_little
     is_small = isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS
-    # Inductor unrolls a very short slice and splits a long column, each into several kernels.
-    is_one_kernel = length >= 8 and (length <= 128 or statically_known_true(x.stride(dim) == 1))
-    return is_short_row or (is_small and is_one_kernel)
+    # Inductor makes several kernels of a very short slice, and loops over a long one or splits it.
+    is_one_pass = 8 <= length <= (1024 if statically_known_true(x.stride(dim) == 1) else 128)
+    return is_short_row or (is_small and is_one_pass)
 
 
 def _meaning(x: Tensor, dim: int, is_log: bool, dtype: torch.dtype) -> Tensor:

@@ -135,8 +135,10 @@ def cost(problem: Problem, gpu: Gpu) -> float:
 
 def with_prefetch(config: FewRows, problem: Problem) -> FewRows:
     """For a launch that starts during a small kernel, which leaves DRAM idle. After another GEMM this only loses."""
+    if problem.m > FEW_ROWS or config.splits > 1:  # every split would ask for the first one's weights
+        return config
     each, unit = min(problem.k + 511, _PREFETCHED // (problem.n * problem.parts)), 128 if config.block_n >= 32 else 512
-    return config._replace(prefetch=each // unit * unit if problem.m <= FEW_ROWS else 0)
+    return config._replace(prefetch=each // unit * unit)
 
 
 def should_quantize_inside(problem: Problem, gpu: Gpu) -> bool:

@@ -59,6 +59,13 @@ def test_the_shares_of_a_split_are_added_up_in_the_next_kernel():
     assert all(kernel.metadata.launch_pdl for kernel in offline.compile_kernels(code))
 
 
+@pytest.mark.parametrize(("n", "is_split"), [(4096, False), (256, True)])
+def test_weights_are_prefetched_unless_k_is_split(n, is_split):
+    inputs = meta(1, 14336), meta(n, 14336, dtype=E4M3), meta(n, 1, dtype=torch.float32)
+    code, _ = offline.generate(lambda x, *weights: fp8.linear(x * 2, *weights, input_block=None), *inputs)
+    assert f"IS_SPLIT={is_split}" in code and ("PREFETCH=0" in code) == is_split
+
+
 def test_a_residual_is_prefetched():
     assert "prefetch_to_l2(in_" in with_epilogue(COMMON["residual"])[0]
     assert "prefetch_to_l2(in_" not in with_epilogue(COMMON["broadcasts"])[0]

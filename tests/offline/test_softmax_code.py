@@ -18,6 +18,7 @@ def meta(*shape, dtype=torch.bfloat16):
     ("shape", "phases", "is_aligned"),
     [
         ((8192, 8192), ["whole"], True),
+        ((4, 8192), ["whole"], True),
         ((1024, 128256), ["peers"], True),
         ((1024, 50257), ["peers"], False),
         ((1, 1 << 24), ["summarise", "finish"], True),
@@ -39,7 +40,7 @@ def test_each_regime_is_taken_over_with_its_scale_and_cast(shape, phases, is_ali
 
 LEFT_ALONE = {
     "short rows": lambda x, labels: x.view(-1, 1024).softmax(-1),
-    "small": lambda x, labels: x[:4].softmax(-1),
+    "small": lambda x, labels: x[:4, :700].softmax(-1),
     "cross-entropy": F.cross_entropy,
     "entropy": lambda x, labels: (x.softmax(-1) * x.log_softmax(-1)).sum(-1),
     "one class": lambda x, labels: x.softmax(-1)[:, 0] * 2,
