@@ -115,11 +115,8 @@ def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
 
     m, k = a.get_size()
     sizes.is_multiple(n, 16)  # once known, it lets the stores be wide
-    dtypes, is_static = (
-        (a.get_dtype(), layers[0].weight.get_dtype()),
-        all(sympy.sympify(x).is_number for x in (m, n, k)),
-    )
-    problem = gemm.problem([*map(sizes.hint, (m, n, k))], dtypes, is_aligned, is_static)
+    dtypes = a.get_dtype(), layers[0].weight.get_dtype()
+    problem = gemm.problem([*map(sizes.hint, (m, n, k))], dtypes, is_aligned, sizes.are_static(m, n, k))
     stored = gemm._replace(x=a, scale=_stored(gemm.scale), layers=layers)
     chain = _run_steps(gemm, [*leading, n]) if gemm.steps or gemm.quantizer else None
     job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, _plan(problem, a, gpu), gpu, names)

@@ -16,6 +16,10 @@ def in_integers(expression: Any) -> Any:
     return sympy.sympify(expression).replace(sympy.floor, lambda x: FloorDiv(*sympy.together(x).as_numer_denom()))
 
 
+def are_static(*extents: Any) -> bool:
+    return all(sympy.sympify(extent).is_number for extent in extents)
+
+
 def hint(size: sympy.Expr) -> int:
     return V.graph.sizevars.optimization_hint(size, fallback=UNKNOWN_SIZE)
 

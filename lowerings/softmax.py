@@ -93,8 +93,7 @@ def _lower(sources: Sequence[Any], dim: int, is_log: bool, dtype: torch.dtype) -
     outers, length, inners = map(sizes.hint, shape)
     itemsize = max([dtype.itemsize, *(read.buffer.get_dtype().itemsize for read in whole)])
     unit = _unit(shape[1] if shape[2] == 1 else shape[2])
-    is_static = all(extent.is_number for extent in shape)
-    problem = softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit, is_static)
+    problem = softmax_plan.Problem(outers, length, inners, itemsize, len(sources), unit, sizes.are_static(*shape))
     job = Job(operands, is_log, dtype, _plan(problem, shape, gpu))
     buffers = {read.buffer.get_name(): read.buffer for read in reads}
     result = emit_softmax(job, list(buffers.values()), job.config.launches(problem, gpu))

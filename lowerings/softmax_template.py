@@ -47,7 +47,7 @@ class _SoftmaxKernel(PrologueKernel):
     def get_index_dtype_as_torch_dtype(self) -> torch.dtype:
         # Constant strides fold into an access only in 64 bits, which can halve the registers. But divisions cost
         # more there, and an epilogue with several dims needs them.
-        is_static = all(size.is_number for size in self.index_sizes()[1:])
+        is_static = sizes.are_static(*self.index_sizes()[1:])
         is_flat = all(len(node.get_ranges()[0]) <= 1 for node in self.epilogue)
         if is_static and is_flat and self._launch.phase in ("whole", "peers"):
             return torch.int64

@@ -1,5 +1,7 @@
 """Group and block scales, 16-bit inputs, and inputs that the kernel quantizes, with each launch config forced."""
 
+import re
+
 import pytest
 import torch
 from support.oracle import E4M3, E5M2, assert_product, assert_same_bits, compile_and_run, operands, whole_numbers
@@ -134,6 +136,7 @@ def test_many_16_bit_rows_in_a_graph(dynamic, dtype, weight_dtype):
     for rows in (x, residual) * dynamic:
         torch._dynamo.maybe_mark_dynamic(rows, 0)
     results, code = compile_and_run(block, x, residual, *(weight[:2] for weight in weights))
-    assert "hopper_gemm(" in code and "few_rows_gemm(" not in code and "portable_gemm(" not in code
+    # Gate and up are two launches of one kernel, and the other two layers share a launch.
+    assert code.count("hopper_gemm(") == 2 and len(re.findall(r"triton_tem\w+\.run\(", code)) == 3
     for result, wanted in zip(results, expected, strict=True):
         assert_same_bits(result + 0.0, wanted + 0.0)

@@ -117,6 +117,14 @@ def test_large_shapes(interface, shape, phase):
         assert all(torch.equal(fp8.softmax(x, 1), y) for _ in range(20))
 
 
+def test_small_static_columns_give_each_thread_few_values():
+    def values_each(**changes):
+        problem = softmax_plan.Problem(3, 50, 101, 2, 1, 1)._replace(**changes)
+        return softmax_plan.plan(problem, Gpu((9, 0), 132)).steps
+
+    assert values_each() <= 4 < min(values_each(outers=3000), values_each(is_static=False))
+
+
 LAYOUTS = {
     "channels-last": lambda x: x.contiguous(memory_format=torch.channels_last),
     "reversed": lambda x: x.permute(3, 2, 1, 0),

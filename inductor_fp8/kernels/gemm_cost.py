@@ -20,8 +20,10 @@ def _with_dram(cost: float, problem: Problem, passes: int = 1) -> float:
 
 def _adding_up(config: FewRows | Hopper, problem: Problem) -> float:
     """A second launch, and the shares' way through the L2."""
+    if config.splits == 1:
+        return 0
     shares = config.splits * problem.m * problem.n / 1e6
-    return 0 if config.splits == 1 else 2.8 + 2.2 * shares if isinstance(config, Hopper) else 0.9 + 1.8 * shares
+    return 2.8 + 2.2 * shares if isinstance(config, Hopper) else 0.9 + 1.8 * shares
 
 
 def is_one_crowded_wave(m: int, n: int, gpu: Gpu) -> bool:
