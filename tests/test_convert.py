@@ -230,6 +230,25 @@ def test_conv1d_shows_its_weight_as_before():
     before = layer.weight.clone()
     assert relative_error(convert(layer).weight, before) < FP8_NOISE
     assert layer.state_dict()["weight"].shape == (24, 16)
+    assert isinstance(layer, fp8.Linear) and "weight_block" in repr(layer)
+
+
+@pytest.mark.parametrize("converts_first", [True, False])
+@pytest.mark.parametrize("width", [16, 24])
+def test_dora_reads_a_conv1d_the_right_way_round(width, converts_first):
+    import peft
+
+    def adapt(model):
+        config = peft.LoraConfig(target_modules=["0"], use_dora=True, fan_in_fan_out=True)
+        return peft.get_peft_model(model, config)
+
+    layer = transformers.pytorch_utils.Conv1D(width, 16)
+    layer.weight.data *= torch.linspace(1, 9, width)
+    model = nn.Sequential(copy.deepcopy(layer))
+    model = adapt(convert(model)) if converts_first else convert(adapt(model))
+    (magnitude,) = (x for name, x in model.named_parameters() if "magnitude" in name)
+    assert relative_error(magnitude, layer.weight.norm(dim=0)) < FP8_NOISE
+    assert relative_error(model(x := torch.randn(4, 16)), layer(x)) < FP8_NOISE
 
 
 def test_lora_attaches_and_learns():

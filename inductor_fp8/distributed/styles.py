@@ -37,7 +37,7 @@ def _shard_layer(layer: Linear, mesh: DeviceMesh, dim: int, source_rank: int | N
 
 
 def _extend(style_class: Any, dim: int) -> None:
-    shard_float_layer = style_class._partition_linear_fn
+    shard_float_layer, apply = style_class._partition_linear_fn, style_class._apply
 
     @functools.wraps(shard_float_layer)
     def shard(style: Any, name: str, module: nn.Module, device_mesh: DeviceMesh) -> None:
@@ -46,7 +46,17 @@ def _extend(style_class: Any, dim: int) -> None:
         else:
             shard_float_layer(style, name, module, device_mesh)
 
-    style_class._partition_linear_fn = shard
+    @functools.wraps(apply)
+    def apply_as_to_a_linear(style: Any, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if isinstance(module, nn.Linear) or not isinstance(module, Linear):
+            return apply(style, module, device_mesh)
+        own_class, module.__class__ = module.__class__, Linear  # a Conv1D, whose class the styles refuse
+        try:
+            return apply(style, module, device_mesh)
+        finally:
+            module.__class__ = own_class
+
+    style_class._partition_linear_fn, style_class._apply = shard, apply_as_to_a_linear
 
 
 def install() -> None:

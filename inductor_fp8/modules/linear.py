@@ -4,6 +4,7 @@ The FP8 values are a plain parameter, `fp8_weight`, so that export, DTensor and 
 nothing of ours. They are not called `weight`, because model code expects floats there. `state_dict` renames them.
 """
 
+from abc import ABC
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,9 +80,12 @@ def quantize_weight(name: str, weight: Tensor, scheme: Scheme) -> Fp8Weight:
     return Fp8Weight(*(nn.Parameter(x, requires_grad=False) for x in (values, scale)), weight.dtype, error)  # type: ignore[call-arg, arg-type]
 
 
-class Linear(nn.Linear):
-    """`nn.Linear` with an FP8 weight. The input is quantized on every call, and the result has the input's dtype."""
+class Fp8Layer(nn.Module):
+    """Mixed into the class of the layer that it replaces."""
 
+    in_features: int
+    out_features: int
+    bias: nn.Parameter
     fp8_weight: nn.Parameter
     weight_scale: nn.Parameter
     input_scale: Tensor | None
@@ -95,21 +99,6 @@ class Linear(nn.Linear):
     """What quantizing the weight lost, if that was done here."""
     has_picked_input_block = False
     """Whether `convert` chose it, in which case a state dict's own replaces it."""
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        **scheme: Any,
-    ) -> None:
-        nn.Module.__init__(self)
-        Scheme(**scheme).check()
-        initial = nn.Linear(in_features, out_features, bias, device, dtype)
-        self.register_parameter("bias", initial.bias)
-        self.adopt(self, quantize_weight("weight", initial.weight, Scheme(**scheme)), Scheme(**scheme))
 
     @classmethod
     def adopt(cls, layer: Any, weight: Fp8Weight, scheme: Scheme, is_transposed: bool = False) -> None:
@@ -183,9 +172,10 @@ class Linear(nn.Linear):
             self.bias.data.copy_(fresh.bias)
 
     def extra_repr(self) -> str:
-        return ", ".join([super().extra_repr(), *(f"{name}={value}" for name, value in self.scheme._asdict().items())])
+        scheme = (f"{name}={value}" for name, value in self.scheme._asdict().items())
+        return ", ".join(filter(None, [super().extra_repr(), *scheme]))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fp8Layer":
         """`.to()`, `.half()` and their kin move the FP8 values and their scales, but never cast them."""
 
         def move(x: Tensor) -> Tensor:
@@ -248,3 +238,22 @@ class Linear(nn.Linear):
             self.float_dtype = self.bias.dtype if local_metadata.get("assign_to_params_buffers") else self.float_dtype
         if own_key in missing_keys:
             missing_keys[missing_keys.index(own_key)] = key
+
+
+class Linear(Fp8Layer, nn.Linear, ABC):
+    """`nn.Linear` with an FP8 weight. The input is quantized on every call, and the result has the input's dtype."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **scheme: Any,
+    ) -> None:
+        nn.Module.__init__(self)
+        Scheme(**scheme).check()
+        initial = nn.Linear(in_features, out_features, bias, device, dtype)
+        self.register_parameter("bias", initial.bias)
+        self.adopt(self, quantize_weight("weight", initial.weight, Scheme(**scheme)), Scheme(**scheme))

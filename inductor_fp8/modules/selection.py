@@ -36,7 +36,12 @@ class Layer(NamedTuple):
         if isinstance(self.module, nn.MultiheadAttention):
             MultiheadAttention.adopt(self.module, weight, scheme)
             return self.module.in_proj
-        Linear.adopt(self.module, weight, scheme, self.is_transposed)
+        if self.is_transposed:
+            from .conv1d import Conv1D
+
+            Conv1D.adopt(self.module, weight, scheme, is_transposed=True)
+        else:
+            Linear.adopt(self.module, weight, scheme)
         return self.module
 
 

@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.pytorch_utils import Conv1D
 
 import inductor_fp8 as fp8
 
@@ -233,6 +234,14 @@ def adapters_train(mesh, folder):
     plan = {name: ColwiseParallel() for name in ("0.base", "0.up")}
     plan |= {name: RowwiseParallel() for name in ("2.base", "2.down")}
     assert_same_training(parallelize_module(copy.deepcopy(model), mesh, plan), model, varied(mesh, 6, 256))
+
+
+@check
+def converted_conv1ds_are_sharded(mesh, folder):
+    model = nn.Sequential(Conv1D(512, 256), nn.SiLU(), Conv1D(256, 512)).to(mesh.device_type)
+    sharded, x = parallel(fp8.convert(model), mesh), varied(mesh, 6, 256)
+    assert isinstance(sharded[2], Conv1D) and sharded[2].fp8_weight.placements == (Shard(1),)
+    assert_near(sharded(x), model(x))
 
 
 @check
