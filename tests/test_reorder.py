@@ -68,7 +68,18 @@ def each_path(request, monkeypatch, launched):
 def test_only_short_segments_skip_the_search():
     assert reorder_plan.plan_short(20_000, 1000).longest >= 80
     assert reorder_plan.plan_short(20_000, 2) is None
-    assert reorder_plan.plan_short(20_000_000, 1_000_000) is None
+    assert reorder_plan.plan_short(20_000_000, 100_000) is None
+
+
+@pytest.mark.gpu
+def test_a_large_skewed_broadcast_searches_only_for_its_long_segments(monkeypatch):
+    plans, plan_short = [], reorder_plan.plan_short
+    monkeypatch.setattr(reorder_plan, "plan_short", lambda *sizes: plans.append(plan_short(*sizes)) or plans[-1])
+    source, target, batch, count, rows = make_batch([31, 0, 50, 7] * 40, 50, [0, 3, 17] * 60 + [901], True)
+    values = random_bytes(torch.int64, count)
+    on_device = [x.cuda() for x in (source, values, target, batch)]
+    assert_same_bytes(fp8.reorder_batched_ad_indices(*on_device, int(batch[-1]), True, len(rows)), values[rows])
+    assert len(rows) > 3 << 19 and plans[0].run > 0
 
 
 @pytest.mark.parametrize("broadcast", [False, True])

@@ -258,6 +258,10 @@ def reorder_segments(
     # Those numbers cover one stretch of the output.
     low = _position_of(number, segment, start, words, RUN)
     high = tl.minimum(_position_of(number + numbers, segment, start, words, RUN), low + numbers * RUN)
+    if LANES > 0:
+        is_long = end - start > longest
+        low = tl.maximum(low, tl.min(tl.where(is_long, start, words), 0))
+        high = tl.minimum(high, tl.max(tl.where(is_long, end, 0), 0))
     # The source may start anywhere, but the output is stored in whole vectors, and only a segment's ends word by word.
     VECTOR: tl.constexpr = 128 // WORD.primitive_bitwidth
     for line in range(low // (8 * VECTOR), tl.cdiv(high, 8 * VECTOR), COLS // (8 * VECTOR)):

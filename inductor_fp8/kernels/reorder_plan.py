@@ -24,13 +24,17 @@ class Short(NamedTuple):
 
     lanes: int
     longest: int
+    run: int = 0
+    """In place of the usual one, for the programs that search."""
 
 
-def plan_short(words: int, segments: int) -> Short | None:
-    """In a small batch, where the search's latency outweighs its wide stores."""
-    mean = power_of_two(ceil_div(words, max(1, segments)))
-    if mean > 1024 or words > 3 << 19:
+def plan_short(words: int, segments: int, is_wide_broadcast: bool = False) -> Short | None:
+    """Where the search's latency outweighs its wide stores: in a small batch, or a broadcast of 8-byte words."""
+    mean, is_large = power_of_two(ceil_div(words, max(1, segments))), words > 3 << 19
+    if mean > 1024 or (is_large and not (is_wide_broadcast and mean > 128)):
         return None
+    if is_wide_broadcast and words >= 1 << 18:  # so fast that the searching programs must be few
+        return Short(max(1, mean // 16), 4 * mean, min(4096, max(512, power_of_two(words // 25_000))))
     # Every thread looks its segment up, so a larger batch gives each more words.
     words_each = 4 if words < 1 << 19 else 8
     return Short(min(128, max(1, mean // words_each)), 4 * mean)
@@ -61,7 +65,10 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     row_words = math.prod(values.shape[1:]) // merged
     sizes, strides = fold((source_rows, row_words), (values.stride(0) // merged, values.stride(-1)))
     segments, words = plan.tables * plan.requests, plan.rows * row_words
-    run, cols = plan_runs(word, estimates.typical(words) * word // max(1, estimates.typical(segments)))
+    typical_words, typical_segments = estimates.typical(words), estimates.typical(segments)
+    run, cols = plan_runs(word, typical_words * word // max(1, typical_segments))
+    if short := plan_short(typical_words, typical_segments, plan.is_broadcast and word == 8):
+        run = short.run or run
     indices = (
         words,
         segments * _WAYS,
@@ -71,11 +78,11 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     most_segments = estimates.most(segments)
     steps = 0 if most_segments < _WAYS else ceil_div(min(35, most_segments.bit_length()), WAY_BITS)
     count = words // run + segments + 1
-    numbers = plan_numbers(estimates.typical(count), estimates.typical(segments), plan.is_broadcast, gpu)
+    numbers = plan_numbers(estimates.typical(count), typical_segments, plan.is_broadcast, gpu)
     # One warp: its search needs no barrier, and its loop no change of layout through shared memory.
     warps, lanes, longest, short_programs = 1, 0, 0, 0
-    if short := plan_short(estimates.typical(words), estimates.typical(segments)):
-        warps, numbers, (lanes, longest) = 4, _WAYS - 1, short  # few programs, since most now end at once
+    if short:
+        warps, numbers, (lanes, longest, _) = 4, _WAYS - 1, short  # few programs, since most now end at once
         short_programs = ceil_div(segments + 1, 32 * warps // lanes)
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (table.shape[0], table.stride(0)))),
