@@ -37,14 +37,14 @@ def _stored(scale: Scale) -> Scale:
     return scale._replace(values=(_as_matrix if scale.kind == "group" else _as_vector)(scale.values))
 
 
-def _is_aligned(x: Any) -> bool:
+def _is_aligned(x: Any, unit: int = 16) -> bool:
     """`gemm_plan.has_aligned_rows`, for sizes that may be symbolic."""
     (_, k), (row_stride, k_stride) = x.get_size(), x.get_stride()
     return (
         x.get_name() not in V.graph.unaligned_buffers
         and k_stride == 1
         and sizes.holds(sympy.Ge(row_stride, k))
-        and all(sizes.is_multiple(size, 16) for size in (k, row_stride, x.get_layout().offset))
+        and all(sizes.is_multiple(size, unit) for size in (k, row_stride, x.get_layout().offset))
     )
 
 
@@ -118,6 +118,8 @@ def lower(gemm: Gemm, names: Sequence[str]) -> list[Any]:
     dtypes = a.get_dtype(), layers[0].weight.get_dtype()
     problem = gemm.problem([*map(sizes.hint, (m, n, k))], dtypes, is_aligned, sizes.are_static(m, n, k))
     stored = gemm._replace(x=a, scale=_stored(gemm.scale), layers=layers)
+    if problem.a_scale == "group":
+        problem = problem._replace(has_aligned_scales=_is_aligned(stored.scale.values, 4))
     chain = _run_steps(gemm, [*leading, n]) if gemm.steps or gemm.quantizer else None
     job = Job(stored, columns, chain and lowering.view(chain, [m, n]), problem, _plan(problem, a, gpu), gpu, names)
     if chain is None:

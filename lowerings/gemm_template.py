@@ -221,7 +221,7 @@ class _HopperKernel(_GemmKernel):
 
     def _operands(self, config: Any) -> tuple[str, str]:
         weights = _as_tuple(*(self._describe(name, config.block_n) for name in self._for_each_layer("B")))
-        return self._describe("A", 128), _as_tuple(weights)
+        return self._describe("A", gemm_config.input_box_rows(self._job.problem)), _as_tuple(weights)
 
     def jit_lines(self) -> str:
         return super().jit_lines().replace("@triton.jit", "@gluon.jit")

@@ -50,9 +50,10 @@ def test_decoding_by_bits_is_exact_for_every_code(kernel_device, force, monkeypa
 )
 def test_hopper(force, tile, dtype, is_heavy):
     force(lambda problem: gemm_config.hopper_config(*tile, problem, is_heavy))
-    # One tile; an odd band; a split last wave; an odd band beside a whole last wave; several waves.
+    # One tile; overlapping halves; an odd band; a split last wave; an odd band beside a whole last wave; several waves.
     for size in [
         (1, 16, 16),
+        (77, 400, 272),
         (129, 144, 128),
         (300, 2000, 144),
         (1280, 3600, 1296),

@@ -43,8 +43,25 @@ def test_few_rows_with_blocks(kernel_device, force, tile):
 @pytest.mark.parametrize("blocks", [(GROUP, ROW), (GROUP, BLOCK), (ROW, BLOCK)], ids=str)
 def test_hopper_with_blocks(force, tile, blocks):
     force(lambda problem: gemm_config.hopper_config(*tile, problem))
-    for size in [(3, 272, 640), (129, 144, 144), (5500, 3008, 384), (1280, 3600, 1296), (9000, 2048, 2048)]:
+    small = [(3, 272, 640), (77, 272, 4608), (129, 144, 144), (200, 400, 400)]
+    for size in [*small, (5500, 3008, 384), (1280, 3600, 1296), (9000, 2048, 2048)]:
         check_scaled(*size, *blocks, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "stride", "is_wide"), [(0, 8, True), (4, 12, True), (1, 12, False), (0, 10, False)])
+def test_only_aligned_scales_are_copied_four_at_a_time(interface, force, first, stride, is_wide):
+    asked = force(lambda problem: gemm_config.hopper_config(2, 128, problem))
+    (a, scale_a, left), (b, scale_b, right) = (whole_numbers(300, 1024, x, "cuda") for x in (GROUP, BLOCK))
+    padded = torch.full((300, stride), torch.nan, device="cuda")
+    padded[:, first : first + 8] = scale_a
+
+    def multiply(a, b, padded, scale_b):
+        return fp8.scaled_mm(a, b, padded[:, first : first + 8], scale_b, block_a=GROUP, block_b=BLOCK)
+
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_same_bits(interface(multiply)(a, b, padded, scale_b) + 0.0, (left @ right.T).bfloat16() + 0.0)
+    assert asked[-1].has_aligned_scales == is_wide
 
 
 @pytest.mark.parametrize("k", [640, 300])

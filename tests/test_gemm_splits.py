@@ -63,3 +63,12 @@ def test_the_shares_are_added_and_rounded_before_an_epilogue(kernel_device, forc
         result, code = compile_and_run(lambda *operands: multiply(*operands).float() + 0.25, *operands)
     assert_same_bits(result, expected.float() + 0.25)
     assert "IS_SPLIT=True" in code and code.count(".run(") == 2
+
+
+def test_each_split_prefetches_only_its_own_span(kernel_device, force):
+    force(lambda problem: gemm_config.weight_only_config(8, 16, problem, H100, 4))
+    multiply, (x, *weights), expected = exact_case((3, 40, 8208), "weight-only", kernel_device)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        result, code = compile_and_run(lambda x, *weights: multiply(-x, *weights), -x, *weights)
+    assert_same_bits(result + 0.0, expected)
+    assert "PREFETCH=2560" in code

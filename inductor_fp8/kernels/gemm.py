@@ -13,7 +13,7 @@ from ..device import Gpu, gpu_of
 from ..formats import cap_for_kernel
 from ..layout import PER_ROW, Block, aligned_copy, as_matrix, common_unit, is_single, scale_kind
 from . import gemm_plan
-from .gemm_config import Config, FewRows, Hopper, Portable, Problem, kernel_constants
+from .gemm_config import Config, FewRows, Hopper, Portable, Problem, input_box_rows, kernel_constants
 from .gemm_few_rows import few_rows_gemm
 from .gemm_portable import portable_gemm
 from .gemm_shares import prepare_add_up
@@ -82,9 +82,9 @@ def _gluon_parts() -> tuple[Any, Any, Any]:
     return gluon.jit(_gemm, do_not_specialize=["M", "n_units"]), hopper_gemm, describe_on_host
 
 
-def _is_aligned(x: Tensor) -> bool:
+def _is_aligned(x: Tensor, unit: int = 16) -> bool:
     row_stride, k_stride = x.stride()
-    return gemm_plan.has_aligned_rows(x.shape[1], row_stride, k_stride, x.data_ptr())
+    return gemm_plan.has_aligned_rows(x.shape[1], row_stride, k_stride, x.data_ptr(), unit)
 
 
 def _layout(scale: Tensor | None, block: Block) -> tuple[Any, ...]:
@@ -148,10 +148,13 @@ def prepare_gemm(
         else _layout(scale_a, block_a)
     )
     problem = _problem(a, b, a_layout[0].value, scale_b, block_b, out_dtype)
+    if scale_a is not None and problem.a_scale == "group":
+        problem = problem._replace(has_aligned_scales=_is_aligned(as_matrix(scale_a), 4))
     config = gemm_plan.plan(problem, gpu)
     strides = (*a.stride(), *b.stride(), a_layout, _layout(scale_b, block_b), _layout(bias, PER_ROW))
     launch = _launch_for(config, problem, strides, device, gpu)
     describe = _gluon_parts()[2] if isinstance(config, Hopper) else None
+    box_rows = input_box_rows(problem)
     new_out, add_up = allocator(shape, out_dtype, device), None
     if config.splits > 1:
         new_shares = allocator((config.splits, *shape), torch.float32, device)
@@ -161,7 +164,7 @@ def prepare_gemm(
         out = new_out()
         a, b = aligned_copy(as_matrix(a)) if copy_a else as_matrix(a), aligned_copy(b) if copy_b else b
         if describe:
-            a, b = describe(a, [128, 128]), describe(b, [config.block_n, 128])
+            a, b = describe(a, [box_rows, 128]), describe(b, [config.block_n, 128])
         elif not gpu.has_fp8:
             a, b = a if scale_a is None else a.view(torch.uint8), b.view(torch.uint8)
         # Triton's tuples cannot hold None, so an absent vector is another that is not read.

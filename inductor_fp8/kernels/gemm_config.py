@@ -30,6 +30,8 @@ class Problem(NamedTuple):
     """The result is quantized in groups, so that a tile must be 128 wide."""
     is_static: bool = True
     """The sizes are known when the kernel is chosen."""
+    has_aligned_scales: bool = False
+    """The input's group scales lie in rows of whole, aligned 16 bytes."""
 
     @property
     def is_grouped(self) -> bool:
@@ -75,6 +77,8 @@ class Hopper(NamedTuple):
     shares: bool = False
     """The multipliers store each tile's last band, since the storer alone would take longer than they do."""
     splits: int = 1
+    wide_scales: bool = False
+    """The input's group scales are copied four at a time."""
 
     @property
     def warps(self) -> int:
@@ -146,7 +150,13 @@ def hopper_config(
     slots = max(slots, min(bands, (room - stages * stage) // slot))
     registers = 200 if is_weight_only else 208 if bands * problem.parts == 1 else 216 if is_heavy else 224
     shares = bands == slots == 2 and calls_functions and problem.quantizes and problem.k <= 1024
-    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, shares, splits)
+    wide_scales = problem.has_aligned_scales and splits == 1  # a split may start at any scale
+    return Hopper(bands, block_n, stages, slots, registers, problem.quantizes, shares, splits, wide_scales)
+
+
+def input_box_rows(problem: Problem) -> int:
+    """How many rows of the input the Hopper kernel's TMA copies at once: those that one multiplier reads."""
+    return 128 if problem.is_weight_only else 64
 
 
 def rows_read(config: FewRows, problem: Problem) -> int:
@@ -157,7 +167,8 @@ def rows_read(config: FewRows, problem: Problem) -> int:
 def few_rows_config(block_m: int, block_n: int, problem: Problem, gpu: Gpu, splits: int = 1) -> FewRows:
     config = FewRows(block_m, block_n, max(1, 64 // block_n), stages=0, splits=splits)
     programs = config.programs(problem.m, problem.n) * splits
-    fitting = _SHARED_MEMORY // (config.slices * rows_read(config, problem) * (128 + 4 * problem.is_grouped))
+    scales = max(block_m, 2 * block_n) * (problem.a_scale == "group") + block_n * problem.parts * problem.is_grouped
+    fitting = _SHARED_MEMORY // (config.slices * (128 * rows_read(config, problem) + 4 * scales))
     # Leave room for the programs that share a multiprocessor, or else for one of the next kernel.
     shared = fitting // max(2, ceil_div(programs, gpu.multiprocessors))
     stages = 8 if shared >= 8 else 6 if shared >= 6 or programs <= gpu.multiprocessors else 4

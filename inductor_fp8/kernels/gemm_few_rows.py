@@ -63,13 +63,28 @@ def _load_group_scales(
 
 
 @triton.jit
+def _times_input_scales(
+    partial: tl.tensor, scale: tl.tuple, stack: tl.tuple, step: tl.tuple, HAS_TAIL: tl.constexpr
+) -> tl.tensor:
+    """Each thread loads one scale, or else Triton leaves them all to four threads. Neighbouring lanes load copies of
+    the same one, since a warp's load takes a turn of the L1 for each cache line that it touches."""
+    HEIGHT: tl.constexpr = partial.shape[0]
+    WIDTH: tl.constexpr = partial.shape[1]
+    COPIES: tl.constexpr = max(1, 2 * HEIGHT // WIDTH)
+    rows, starts, exists = stack
+    copies = (rows[:, None] + tl.zeros((1, COPIES), tl.int32), starts[:, None], exists[:, None])
+    scales = tl.trans(_load_group_scales(scale, 0, copies, step, HAS_TAIL))
+    return (partial.reshape(HEIGHT // COPIES, COPIES, WIDTH) * scales[None, :, :]).reshape(HEIGHT, WIDTH)
+
+
+@triton.jit
 def _prefetch_weights(
-    b: tl.tuple, place: tl.tuple, K: tl.tensor, PARTS: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr
+    b: tl.tuple, place: tl.tuple, span: tl.tuple, PARTS: tl.constexpr, ROWS: tl.constexpr, BYTES: tl.constexpr
 ) -> None:
-    """The first BYTES of each row. Unlike a load, this is harmless while the previous kernel may still write."""
+    """Each row's first BYTES in `span`. Unlike a load, this is harmless while the previous kernel may still write."""
     layer, first, width = place
-    rows, starts = first + tl.arange(0, 256) % ROWS, tl.arange(0, 256) // ROWS * (BYTES * ROWS // 256)
-    size = tl.where(rows < width, tl.minimum(K - starts, BYTES * ROWS // 256), 0)
+    rows, starts = first + tl.arange(0, 256) % ROWS, span[0] + tl.arange(0, 256) // ROWS * (BYTES * ROWS // 256)
+    size = tl.where(rows < width, tl.minimum(span[1] - starts, BYTES * ROWS // 256), 0)
     for part in tl.static_range(PARTS):
         prefetch_run_to_l2(pick(b[0], layer + part) + rows.to(tl.int64) * b[1] + starts, size)
 
@@ -126,8 +141,9 @@ def few_rows_gemm(
     else:
         down, across = tl.program_id(0) % tiles_down, tl.program_id(0) // tiles_down
     layer, first_weight, width = find_layer(sizes, across * BLOCK_N)
+    start, end = own_span(K, SLICES * 128, IS_SPLIT)
     if PREFETCH > 0:
-        _prefetch_weights(b, (layer, first_weight, width), K, PARTS, BLOCK_N, PREFETCH)
+        _prefetch_weights(b, (layer, first_weight, width), (start, end), PARTS, BLOCK_N, PREFETCH)
     wait_for_previous_kernel()
     let_next_kernel_start()
     if tl.program_id(0) >= tiles_down * tiles_across:
@@ -154,7 +170,6 @@ def few_rows_gemm(
     else:
         scale_a = load_by_row(scaling[0], 0, rows, M, 1)
 
-    start, end = own_span(K, SLICES * 128, IS_SPLIT)
     tl.assume(end > start)  # or ptxas, seeing totals that may skip the loop, waits for each product before the next
     for k in tl.range(start, end, SLICES * 128, num_stages=STAGES):
         inputs = _load_slices(a, a_stack, (k, K), HAS_TAIL)
@@ -171,7 +186,7 @@ def few_rows_gemm(
             if A_SCALE == "group" or A_SCALE == "own group" or scaling[1][0] == "group":
                 partial = tl.dot(weights, inputs, max_num_imprecise_acc=128)
                 if A_SCALE == "group":
-                    partial *= _load_group_scales(scaling[0], 0, a_stack, (k, K), HAS_TAIL)[None, :]
+                    partial = _times_input_scales(partial, scaling[0], a_stack, (k, K), HAS_TAIL)
                 elif A_SCALE == "own group":
                     partial *= tl.trans(divisor)
                 if scaling[1][0] == "group":

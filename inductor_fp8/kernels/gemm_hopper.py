@@ -40,7 +40,13 @@ def _multiplier(
 
 @gluon.jit
 def _run_roles(
-    parts: gl.tuple, a: gl.base_value, b: gl.tuple, sizes: gl.tuple, REGISTERS: gl.constexpr, SCHEDULE: gl.tuple
+    parts: gl.tuple,
+    a: gl.base_value,
+    b: gl.tuple,
+    sizes: gl.tuple,
+    REGISTERS: gl.constexpr,
+    WIDE_SCALES: gl.constexpr,
+    SCHEDULE: gl.tuple,
 ) -> None:
     # The storer gets what is left of 512 registers a lane: 40, enough for 16 elements a thread, or more for 32.
     PARTS: gl.constexpr = parts[4][3]
@@ -51,7 +57,7 @@ def _run_roles(
             (_multiplier, (parts, 0, REGISTERS, sizes, SCHEDULE)),
             (_multiplier, (parts, 1, REGISTERS, sizes, SCHEDULE)),
             (loader, (a, b, parts[0], sizes, SCHEDULE)),
-            (fetcher, (parts[2][0], parts[1], sizes, SCHEDULE)),
+            (fetcher, (parts[2][0], parts[1], WIDE_SCALES, sizes, SCHEDULE)),
         ],
         [4, 4, 1, 1],
         [REGISTERS, REGISTERS, 24, 24],
@@ -75,11 +81,13 @@ def hopper_gemm(
     REGISTERS: gl.constexpr,
     QUANTIZES: gl.constexpr,
     SHARES: gl.constexpr,
+    WIDE_SCALES: gl.constexpr,
     IS_SPLIT: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = len(b[0]) // len(sizes[3])
     # A tile must lie in one block of the weight's scales, or be one group of the result's.
     SLIDING_WIDTH: gl.constexpr = 0 if scaling[1][0] == "group" or QUANTIZES else BLOCK_N
+    BOX_ROWS: gl.constexpr = a.block_type.shape[0]
     ring = make_ring(a, b[0], BANDS, PARTS, STAGES)
     outbox = make_outbox(DTYPE, 64, BLOCK_N, SLOTS) if a.dtype.is_fp8() else make_outbox(DTYPE, 128, 64, SLOTS)
     shelf = make_shelf(BANDS) if scaling[0][0] == "group" else ()
@@ -90,7 +98,8 @@ def hopper_gemm(
         (ring, shelf, scaling, outbox, (output, store, prefetch, PARTS, QUANTIZES, SHARES)),
         a,
         b[0],
-        (sizes[0], sizes[1], sizes[2], sizes[3], IS_SPLIT, SLIDING_WIDTH),
+        (sizes[0], sizes[1], sizes[2], sizes[3], IS_SPLIT, SLIDING_WIDTH, BOX_ROWS),
         REGISTERS,
+        WIDE_SCALES,
         (BANDS, BLOCK_N),
     )

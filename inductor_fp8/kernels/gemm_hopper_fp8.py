@@ -48,7 +48,7 @@ def _step_scales(
         layer, first, width, _ = weights
         factor = gl.load(group_scales(scale_b, layer + PART, gl.minimum(first, width - 1), k))
     if len(shelf) > 0:
-        factor = read_scales(shelf, place, SLAB, gl.SliceLayout(1, MMA))[:, None] * factor
+        factor = read_scales(shelf, place, SLAB, MMA) * factor
     return factor
 
 
@@ -109,11 +109,11 @@ def multiply_fp8_tile(
         if BAND + PART:
             also_started = _start_product(ring, turn, BAND, PART, MULTIPLIER, partial)
     # The columns' scales are spread one to a thread until the tile is done: the accumulators leave no room for more.
-    rows = 64 * MULTIPLIER + gl.arange(0, 64, gl.SliceLayout(1, MMA))
+    own_row, rows = row + 64 * MULTIPLIER, gl.arange(0, 64, gl.SliceLayout(1, MMA))
     cols = weights[1] + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [4], [0]))
-    first_rows = load_by_row(scaling[0], 0, slid_row(row, sizes) + rows, sizes[0], 1)
+    first_rows = load_by_row(scaling[0], 0, slid_row(own_row, sizes) + rows, sizes[0], 1)
     first_cols = load_by_column(scaling, weights[0], cols, weights[2])
-    second_rows = load_by_row(scaling[0], 0, slid_row(row + 128, sizes) + rows, sizes[0], 1) if BAND else first_rows
+    second_rows = load_by_row(scaling[0], 0, slid_row(own_row + 128, sizes) + rows, sizes[0], 1) if BAND else first_rows
     second_cols = load_by_column(scaling, weights[0] + 1, cols, weights[2]) if PART else first_cols
     if STARTS_IN_TOTALS:
         if BAND + PART:

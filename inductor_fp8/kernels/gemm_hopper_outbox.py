@@ -62,7 +62,8 @@ def _store_slab(
     WIDTH: gl.constexpr = slabs.shape[2]
     WIDE: gl.constexpr = _piece_layout(ROWS, WIDTH, slabs.dtype.primitive_bitwidth, storing[4])
     band, col, multiplier = place
-    first_row = slid_row(band, sizes) + (128 - HEIGHT) * multiplier
+    own_row = band + (128 - HEIGHT) * multiplier
+    first_row = slid_row(own_row, sizes)
     first_col = col - slid_weights(col, sizes)[3] + (HEIGHT - 64) * multiplier
     cols = (first_col // 16 * 16 + gl.arange(0, WIDTH, gl.SliceLayout(0, WIDE)))[None, :]  # shows its alignment
     pieces = reinterpret(slabs, slabs.dtype, [slabs.shape[0] * HEIGHT // ROWS, ROWS, WIDTH], slabs.layout)
@@ -71,7 +72,7 @@ def _store_slab(
         values: gl.tuple = ()
         for part in gl.static_range(storing[3]):
             values += (pieces.index((slot + 2 * part) * (HEIGHT // ROWS) + piece).load(WIDE),)
-        is_own = in_bounds(rows, cols, sizes) & (rows >= band) & (cols >= col // 16 * 16)
+        is_own = in_bounds(rows, cols, sizes) & (rows >= own_row & -sizes[6]) & (cols >= col // 16 * 16)
         store(values, rows_of_share(rows, sizes[0], sizes[4]), cols, is_own, storing[0])
 
 

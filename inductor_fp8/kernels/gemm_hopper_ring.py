@@ -59,6 +59,8 @@ def _load_tile(
     PARTS: gl.constexpr = b_stages.shape[0] // STAGES
     TOGETHER: gl.constexpr = BANDS if a.dtype.is_fp8() else 1
     INPUT_BYTES: gl.constexpr = TOGETHER * 128 * 128 * a.dtype.primitive_bitwidth // 8
+    BOX: gl.constexpr = a.block_type.shape[0]
+    boxes = reinterpret(a_stages, a.dtype, [a_stages.shape[0] * 128 // BOX, BOX, 128], a.layout)
     layer, first_weight, _, _ = slid_weights(col, sizes)
     start, end = own_span(sizes[2], 128, sizes[4])
     turn = counters[0]
@@ -70,9 +72,9 @@ def _load_tile(
             for part in gl.static_range(PARTS if first_band == 0 else 0):
                 target = b_stages.index(part * STAGES + stage)
                 _tma_load(pick(b, layer + part), [first_weight, k], loaded.index(stage), target)
-            for band in gl.static_range(TOGETHER):
-                first_row = slid_row(row + 128 * (first_band + band), sizes)
-                _tma_load(a, [first_row, k], loaded.index(stage), a_stages.index(band * STAGES + stage))
+            for within in gl.static_range(0, 128 * TOGETHER, BOX):
+                target = boxes.index((within // 128 * STAGES + stage) * (128 // BOX) + within % 128 // BOX)
+                _tma_load(a, [slid_row(row + 128 * first_band + within, sizes), k], loaded.index(stage), target)
             turn = next_turn(turn, STAGES)
     return turn, counters[1]
 

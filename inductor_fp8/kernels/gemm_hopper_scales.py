@@ -1,8 +1,10 @@
 """The input's group scales on their way to the Hopper GEMM's multipliers, and the warp that fetches them.
 
-They come in *sets* for four steps of K, since a row's then share a sector, and requests to the L2 are what the kernel
-is short of. A `shelf` is (room for four sets, barriers "loaded", barriers "consumed"). A `place` counts steps, and each
-tile starts a new set.
+They come in *sets* for four steps of K, which are 16 bytes of a row. Where those are aligned they are one copy, the
+only kind that bypasses the L1. Taking a line of the L1 for each row slows the multipliers by 4%.
+
+A `shelf` is (room for four sets, barriers "loaded", barriers "consumed"). A `place` counts steps, and each tile starts
+a new set.
 """
 
 from triton.experimental import gluon
@@ -15,11 +17,12 @@ from .gemm_hopper_ring import make_barriers, reinterpret
 from .gemm_hopper_schedule import for_each_tile, slid_row
 
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # Triton 3.9's name
+_CAN_GATHER = gl.constexpr(hasattr(gl.shared_memory_descriptor, "gather"))
 
 
 @gluon.jit
 def make_shelf(BANDS: gl.constexpr) -> gl.tuple:
-    sets = gl.allocate_shared_memory(gl.float32, [8 * BANDS, 4, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    sets = gl.allocate_shared_memory(gl.float32, [8 * BANDS, 64, 4], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     return sets, make_barriers(4, 32), make_barriers(4, 2)
 
 
@@ -33,15 +36,23 @@ def wait_for_scales(shelf: gl.tuple, place: gl.tensor) -> None:
 
 @gluon.jit
 def read_scales(shelf: gl.tuple, place: gl.tensor, SLAB: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Those of the tile's SLAB-th 64 rows."""
-    steps = reinterpret(shelf[0], gl.float32, [4 * shelf[0].shape[0], 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return steps.index(16 * SLAB + (place & 15)).load(LAYOUT)
+    """Those of the tile's SLAB-th 64 rows, as a column."""
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    first = 1024 * SLAB + 64 * (place & 12) + (place & 3)
+    if _CAN_GATHER:
+        words = reinterpret(shelf[0], gl.float32, [shelf[0].numel], FLAT)
+        scales = words.gather(first + 4 * gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), 0)[:, None]
+    else:  # a slice cannot start at a variable, but a view can
+        word = reinterpret(shelf[0], gl.float32, [shelf[0].numel, 1], FLAT).index(first)
+        scales = reinterpret(word, gl.float32, [64, 4], shelf[0].layout).slice(0, 1, 1).load(LAYOUT)
+    return scales
 
 
 @gluon.jit
 def _fetch_tile(
     scale: gl.tuple,
     shelf: gl.tuple,
+    IS_WIDE: gl.constexpr,
     sizes: gl.tuple,
     row: gl.tensor,
     col: gl.tensor,
@@ -51,24 +62,28 @@ def _fetch_tile(
     BANDS: gl.constexpr,
 ) -> gl.tuple:
     sets, loaded, consumed = shelf
-    LANES: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [1, 1], [0, 1])
-    count = counters[0]
+    EACH: gl.constexpr = 4 if IS_WIDE else 1
+    LANES: gl.constexpr = gl.BlockedLayout([1, EACH], [8 * EACH, 4 // EACH], [1, 1], [1, 0])
+    count, steps = counters[0], gl.arange(0, 4, gl.SliceLayout(0, LANES))[None, :]
     start, end = own_span(sizes[2], 128, sizes[4])
     for k in range(start, end, 512):
         # The multipliers begin by giving back a set that never was, so the last slot is a phase ahead.
         mbarrier.wait(consumed.index(count & 3), ((count + 1) >> 2 & 1) ^ 1)
-        starts = (k + 128 * gl.arange(0, 4, gl.SliceLayout(1, LANES)))[:, None]
         for slab in range(2 * BANDS + gl.program_id(2)):  # the id is 0. Unrolled, the addresses would spill
-            first_row = slid_row(row + 128 * (slab >> 1), sizes) + 64 * (slab & 1)
-            rows = (first_row + gl.arange(0, 64, gl.SliceLayout(0, LANES)))[None, :]
-            mask = (rows < sizes[0]) & (starts < end)
-            _async_load(sets.index(4 * slab + (count & 3)), group_scales(scale, 0, rows, starts), mask)
+            rows = (slid_row(row + 64 * slab, sizes) + gl.arange(0, 64, gl.SliceLayout(1, LANES)))[:, None]
+            target = sets.index(4 * slab + (count & 3))
+            if IS_WIDE:
+                pointers = gl.multiple_of(group_scales(scale, 0, rows, k) + steps, [16, 16])
+                _async_load(target, pointers, rows < sizes[0], ".cg")
+            else:
+                starts = k + 128 * steps
+                _async_load(target, group_scales(scale, 0, rows, starts), (rows < sizes[0]) & (starts < end))
         async_copy.mbarrier_arrive(loaded.index(count & 3), increment_count=False)
         count += 1
     return count, counters[1]
 
 
 @gluon.jit
-def fetcher(scale: gl.tuple, shelf: gl.tuple, sizes: gl.tuple, SCHEDULE: gl.tuple) -> None:
+def fetcher(scale: gl.tuple, shelf: gl.tuple, IS_WIDE: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple) -> None:
     if scale[0] == "group":
-        for_each_tile(_fetch_tile, (scale, shelf), sizes, *SCHEDULE)
+        for_each_tile(_fetch_tile, (scale, shelf, IS_WIDE), sizes, *SCHEDULE)

@@ -3,10 +3,11 @@
 The output is cut into bands of 128 rows. A tile is BANDS bands high. With two, an odd last band and the tiles of a
 last wave that would leave half of the GPU idle are computed one band at a time.
 
-TMA fills the rows past an operand's end far more slowly than it loads real ones. So a band or tile at the edge *slides*
-back over its neighbour, and stores only what is its own.
+TMA fills the rows past an operand's end far more slowly than it loads real ones. So a box at the edge, which is what
+TMA copies at once, *slides* back over its neighbour, and only what is its own is stored.
 
-Here `sizes` has two more entries: IS_SPLIT, and a tile's width if it may slide sideways, or else 0.
+Here `sizes` has three more entries: IS_SPLIT; a tile's width if it may slide sideways, or else 0; and the height of the
+input's boxes.
 """
 
 import triton
@@ -16,9 +17,9 @@ from .gemm_common import find_layer, tile_position
 
 
 @triton.jit
-def slid_row(band: tl.tensor, sizes: tl.tuple) -> tl.tensor:
-    """The first row that is multiplied, for the band that starts at row `band`."""
-    return tl.maximum(tl.minimum(band, sizes[0] - 128), 0)
+def slid_row(first: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+    """The first row that is multiplied, for the box that starts at row `first`."""
+    return tl.maximum(tl.minimum(first & -sizes[6], sizes[0] - sizes[6]), 0) + (first & sizes[6] - 1)
 
 
 @triton.jit

@@ -35,9 +35,9 @@ _PREFETCHED = 16_000_000  # bytes: a third of the L2
 _MOST_SHARED = 8_000_000  # the shares' elements, which must stay in the L2
 
 
-def has_aligned_rows(k: int, row_stride: int, k_stride: int, address: int) -> bool:
-    """TMA and asynchronous copies move 16 contiguous bytes at a time."""
-    return k_stride == 1 and row_stride >= k and k % 16 == 0 and row_stride % 16 == 0 and address % 16 == 0
+def has_aligned_rows(k: int, row_stride: int, k_stride: int, address: int, unit: int = 16) -> bool:
+    """TMA and asynchronous copies move 16 contiguous bytes at a time, which `unit` elements fill."""
+    return k_stride == 1 and row_stride >= k and k % unit == 0 and row_stride % unit == 0 and address % 16 == 0
 
 
 def is_worth_aligning(m: int, n: int, k: int, gpu: Gpu) -> bool:
@@ -135,10 +135,9 @@ def cost(problem: Problem, gpu: Gpu) -> float:
 
 def with_prefetch(config: FewRows, problem: Problem) -> FewRows:
     """For a launch that starts during a small kernel, which leaves DRAM idle. After another GEMM this only loses."""
-    if problem.m > FEW_ROWS or config.splits > 1:  # every split would ask for the first one's weights
-        return config
-    each, unit = min(problem.k + 511, _PREFETCHED // (problem.n * problem.parts)), 128 if config.block_n >= 32 else 512
-    return config._replace(prefetch=each // unit * unit)
+    each = min(problem.k // config.splits + 511, _PREFETCHED // (problem.n * problem.parts * config.splits))
+    unit = 128 if config.block_n >= 32 else 512
+    return config._replace(prefetch=each // unit * unit if problem.m <= FEW_ROWS else 0)
 
 
 def should_quantize_inside(problem: Problem, gpu: Gpu) -> bool:

@@ -60,10 +60,10 @@ def test_the_shares_of_a_split_are_added_up_in_the_next_kernel():
 
 
 @pytest.mark.parametrize(("n", "is_split"), [(4096, False), (256, True)])
-def test_weights_are_prefetched_unless_k_is_split(n, is_split):
+def test_weights_are_prefetched_after_a_small_kernel(n, is_split):
     inputs = meta(1, 14336), meta(n, 14336, dtype=E4M3), meta(n, 1, dtype=torch.float32)
     code, _ = offline.generate(lambda x, *weights: fp8.linear(x * 2, *weights, input_block=None), *inputs)
-    assert f"IS_SPLIT={is_split}" in code and ("PREFETCH=0" in code) == is_split
+    assert f"IS_SPLIT={is_split}" in code and "PREFETCH=" in code and "PREFETCH=0" not in code
 
 
 def test_a_residual_is_prefetched():
@@ -140,6 +140,8 @@ def test_a_gated_block_is_a_norm_and_two_gemms(rows, blocks):
     assert code.count("griddepcontrol.wait") == (rows == 16)
     for kernel in offline.compile_kernels(code)[-2:]:
         assert kernel.metadata.shared <= 232448 and offline.machine_code(kernel).count("STL") < 16
+    if rows > 64:  # whose operands come by TMA, so that this copy is the group scales'
+        assert "LDGSTS.E.BYPASS.128" in offline.machine_code(kernel)
 
 
 def test_an_mlp_block_is_two_quantizers_and_two_gemms():

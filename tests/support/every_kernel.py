@@ -92,6 +92,7 @@ CALLS = {
     "hopper, rows": lambda: _product(2433, 2008, 272),
     "hopper, narrow": lambda: _product(1001, 1000, 2064),
     "grouped, blocks": lambda: _product(2433, 2008, 656, GROUP, BLOCK),
+    "grouped, aligned scales": lambda: _product(2433, 2008, 1024, GROUP, BLOCK),
     "grouped, gated": lambda: _gated(1153, 1936, 640),
     "few rows, rows": lambda: _product(13, 1000, 2064),
     "few rows, blocks": lambda: _product(13, 1000, 656, GROUP, BLOCK),
