@@ -155,8 +155,8 @@ def hopper_config(
 
 
 def input_box_rows(problem: Problem) -> int:
-    """How many rows of the input the Hopper kernel's TMA copies at once: those that one multiplier reads."""
-    return 128 if problem.is_weight_only else 64
+    """How many rows of the input the Hopper kernel's TMA copies at once. A whole band cannot slide in fewer rows."""
+    return 128 if problem.is_weight_only or (problem.is_static and problem.m >= 128) else 64
 
 
 def rows_read(config: FewRows, problem: Problem) -> int:

@@ -36,23 +36,22 @@ def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     bands_each = ceil_div(bands, gpu.multiprocessors // config.splits)
     lines, sectors = straddling(problem.k)
     # Loading 128 bytes of one row. It is mostly the L2 that is short, so it is faster while multiprocessors idle.
-    busy = min(1, bands * config.splits / gpu.multiprocessors / min(config.bands, bands_each))
-    missing = max(0, 1 - problem.m / 128)  # rows that TMA must fill in, since the tile cannot slide
-    row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.62 + 0.38 * busy) * (1 + 1.6 * missing**2)
-    if config.block_n == 64 and missing and (problem.k > 8192 or busy > 0.75):
-        row *= 1.2  # the programs drift apart, and so no longer share their requests to the L2
+    together = min(config.bands, bands_each, ceil_div(problem.m, 128))
+    busy = min(1, bands * config.splits / gpu.multiprocessors / together)
+    row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.62 + 0.38 * busy)
     width = config.block_n * problem.parts
-    one_band = max(0.05 + 0.06 * (missing > 0) + 0.002 * width, (128 + width) * row)
+    one_band = max(0.05 + 0.002 * width, (128 + width) * row)
     if problem.is_weight_only:
         step = bands_each * (0.66 if config.bands == 2 and bands_each > 1 else 0.76) * (1 + 0.3 * (config.splits > 1))
     elif config.bands == 1:
         step = bands_each * one_band
     else:  # a lone band has fewer stages here to hide the latency
-        pairs = bands_each // 2 if problem.m > 128 else 0
+        pairs = bands_each // 2 * (together - 1)
         # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
         is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
-        lone = 0.97 if is_crowded and busy > 0.75 and not problem.is_grouped else 1.2
+        lone = 1.06 if problem.is_grouped else 0.97 if is_crowded and busy > 0.75 else 1.2
         step = pairs * max(0.725, 384 * row) + (bands_each - 2 * pairs) * one_band * lone
+    step *= 1 + 0.12 * problem.is_grouped
     # An odd last band is computed after all pairs, when large weights have left the L2.
     is_read_twice = config.bands == 2 and problem.m > 128 and -problem.m % 256 >= 128 and problem.n * problem.k > 3e7
     return 2.9 + _with_dram(config.steps(problem.k) * step, problem, 1 + is_read_twice) + _adding_up(config, problem)
@@ -62,14 +61,14 @@ def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     programs = config.programs(problem.m, problem.n) * config.splits
     lines, sectors = straddling(problem.k)
     steps = config.steps(problem.k) * config.slices
-    rows = ceil_div(programs, gpu.multiprocessors) * rows_read(config, problem)
+    waves = ceil_div(programs, gpu.multiprocessors)
     row = 0.0016 * (1 + 0.23 * lines + 0.28 * sectors)
     # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
     # where the programs drift apart and each fetches them from DRAM.
     is_wide, drifts = config.block_m * config.slices > 64, 2 * config.block_m < problem.m and problem.k > 8192
-    fetching_scales = 0.08 * steps / config.slices * problem.is_grouped
-    loading = rows * steps * row * (1 + 0.03 * is_wide + 0.1 * drifts)
-    return 2.0 + _with_dram(loading + fetching_scales, problem) + 1e-3 * programs + _adding_up(config, problem)
+    scaling = (0.002 * config.block_n + 0.08 * is_wide / config.slices) * problem.is_grouped
+    step = rows_read(config, problem) * row * (1 + 0.03 * is_wide + 0.1 * drifts) + scaling
+    return 2.0 + _with_dram(waves * steps * step, problem) + 1e-3 * programs + _adding_up(config, problem)
 
 
 WEIGHT_ONLY_STEPS = {

@@ -113,9 +113,9 @@ def _plan_with_cost(problem: Problem, gpu: Gpu) -> tuple[Config, float]:
         return few_rows, cost
     hopper = _plan_hopper(problem, gpu)
     hopper_cost = gemm_cost.cost_of(hopper, problem, gpu)
-    if not problem.is_weight_only:  # with more rows the few-rows kernel also runs short of L2 bandwidth
+    if not problem.is_weight_only and not problem.is_grouped:  # with more rows it also runs short of L2 bandwidth
         splits_sectors = gemm_cost.straddling(problem.k)[1]
-        cost *= 1 + 0.12 * (problem.m > 128 or splits_sectors) + 0.2 * problem.is_grouped + 0.15 * splits_sectors
+        cost *= 1 + 0.12 * (problem.m > 128 or splits_sectors or few_rows.block_n == 128) + 0.15 * splits_sectors
     return (few_rows, cost) if cost < hopper_cost else (hopper, hopper_cost)
 
 
