@@ -80,10 +80,11 @@ def _is_short_broadcast(
     rows: int = -1,
     *_: Any,
 ) -> bool:
-    """FBGEMM's warp for each segment beats our search where segments are a few hundred bytes of 8-byte values."""
+    """FBGEMM's warp for each segment beats us in a large batch of 8-byte values, with about a kilobyte in each."""
     if not is_broadcast or values.itemsize != 8 or free_unbacked_symbols((offsets, rows)):
         return False
-    return 8 * compat.hint_of(rows) < 1024 * compat.hint_of(offsets.shape[0] - 1)
+    count, segments = compat.hint_of(rows), compat.hint_of(offsets.shape[0] - 1)
+    return count > 3 << 19 and 64 * segments < count < 192 * segments
 
 
 def _decompose(name: str, ours: Callable[..., Any], first: Tensor, *args: Any) -> Any:

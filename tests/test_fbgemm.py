@@ -36,12 +36,15 @@ def test_reordering_is_taken_over_on_hopper_or_if_asked_for(device, monkeypatch,
         assert ("= torch.ops.fbgemm" not in code) == (everywhere or device == "cuda")
 
 
-@pytest.mark.gpu
-def test_a_broadcast_into_short_segments_is_left_to_fbgemm():
-    offsets, batch = torch.arange(9, dtype=torch.int32, device="cuda"), torch.tensor([0, 2, 4], device="cuda").int()
-    arguments = (offsets[:5], offsets[:4].long(), offsets, batch, 4, True, 8)
-    result, code = compile_and_run(lambda *args: FBGEMM.reorder_batched_ad_indices(*args), *arguments)
-    assert result.tolist() == [0, 0, 2, 2, 1, 1, 3, 3] and "= torch.ops.fbgemm" in code
+@pytest.mark.parametrize(("requests", "ads", "is_left"), [(16000, 100, True), (1600, 100, False), (80000, 20, False)])
+def test_a_large_broadcast_into_short_segments_is_left_to_fbgemm(device, monkeypatch, requests, ads, is_left):
+    monkeypatch.setattr("inductor_fp8.lowerings.fbgemm._is_wanted", lambda *args: True)
+    source, target = (torch.arange(count + 1, dtype=torch.int32, device=device) for count in (requests, requests * ads))
+    values = torch.arange(requests, device=device)
+    arguments = (source, values, target, source * ads, requests * ads, True, requests * ads)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        result, code = compile_and_run(lambda *args: FBGEMM.reorder_batched_ad_indices(*args), *arguments)
+    assert torch.equal(result, values.repeat_interleave(ads)) and ("= torch.ops.fbgemm" in code) == is_left
 
 
 def test_the_off_switch(device, monkeypatch):

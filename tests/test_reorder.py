@@ -69,6 +69,8 @@ def test_only_short_segments_skip_the_search():
     assert reorder_plan.plan_short(20_000, 1000).longest >= 80
     assert reorder_plan.plan_short(20_000, 2) is None
     assert reorder_plan.plan_short(20_000_000, 100_000) is None
+    assert reorder_plan.plan_short(20_000_000, 100_000, True).lanes == 16
+    assert reorder_plan.plan_short(400_000, 30_000, True) == reorder_plan.plan_short(400_000, 30_000)
 
 
 @pytest.mark.gpu
@@ -92,6 +94,18 @@ def test_segments(device, monkeypatch, each_path, name, broadcast):
     on_device = [x.to(device) for x in (source, values, target, batch)]
     assert_same_bytes(fp8.reorder_batched_ad_indices(*on_device, ads, broadcast, len(rows)), values[rows])
     assert_same_bytes(fp8.reorder_batched_ad_lengths(on_device[0].diff(), on_device[3], ads, broadcast), target.diff())
+
+
+@pytest.mark.parametrize("lanes", [2, 16])
+def test_searching_programs_may_be_dealt_among_the_others(kernel_device, monkeypatch, launched, lanes):
+    monkeypatch.setattr(reorder_plan, "plan_short", lambda *sizes: Short(lanes, 128, 512))
+    monkeypatch.setattr(reorder_plan, "_MANY_PROGRAMS", 0)
+    forget_prepared_calls()
+    source, target, batch, count, rows = make_batch([7, 0, 11] * 20, 5, [0, 1, 3, 5, 11] * 12 + [400], True)
+    values = random_bytes(torch.int64, count)
+    on_device = [x.to(kernel_device) for x in (source, values, target, batch)]
+    assert_same_bytes(fp8.reorder_batched_ad_indices(*on_device, int(batch[-1]), True, len(rows)), values[rows])
+    assert launched == ["reorder_segments"]
 
 
 @pytest.mark.parametrize(

@@ -213,8 +213,13 @@ def reorder_segments(
     COLS: tl.constexpr,
     LANES: tl.constexpr,
     THREADS: tl.constexpr,
+    MINGLES: tl.constexpr,
 ) -> None:
-    """Unless LANES is 0, that many threads copy each segment of up to `longest` words."""
+    """Unless LANES is 0, that many threads copy each segment of up to `longest` words.
+
+    The searching programs come first. They mostly wait for loads, so in a grid of several waves MINGLES deals them
+    among the first three quarters of it.
+    """
     tables, requests, table_stride = tl.cast(tables, INDEX), tl.cast(requests, INDEX), tl.cast(table_stride, INDEX)
     rows, source_rows, steps = tl.cast(rows, INDEX), tl.cast(source_rows, INDEX), tl.cast(steps, tl.int32)
     row_words = tl.cast(row_words, INDEX)
@@ -228,10 +233,13 @@ def reorder_segments(
         if LANES > 0:
             let_next_kernel_start()
     if LANES > 0:
-        searchers = tl.num_programs(0) - tl.cdiv(last + 1, THREADS // LANES)
-        if tl.program_id(0) >= searchers:
+        searchers = tl.num_programs(0) - tl.cdiv(last + 1, THREADS // LANES).to(tl.int32)
+        spacing = tl.maximum(tl.num_programs(0) // 4 * 3 // searchers, 1) if MINGLES else 1
+        searchers_before = tl.minimum(tl.cdiv(tl.program_id(0), spacing), searchers)
+        number = searchers_before.to(INDEX) * numbers
+        if (searchers_before == searchers) | (searchers_before * spacing != tl.program_id(0)):
             threads = tl.arange(0, THREADS)
-            own = (tl.program_id(0) - searchers).to(INDEX) * (THREADS // LANES) + threads // LANES
+            own = (tl.program_id(0) - searchers_before).to(INDEX) * (THREADS // LANES) + threads // LANES
             short = _describe(parts, batch, source, target, layout, source_layout, own, IS_BROADCAST)
             _copy_short((values, value_sizes, value_strides), out, short, threads % LANES, IS_BROADCAST, LANES, longest)
             return

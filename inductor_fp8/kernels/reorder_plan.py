@@ -17,6 +17,7 @@ from .reorder import WAY_BITS, reorder_segments
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _WAYS = 1 << WAY_BITS
+_MANY_PROGRAMS = 48  # for a multiprocessor, which holds up to 16 at once
 
 
 class Short(NamedTuple):
@@ -30,11 +31,11 @@ class Short(NamedTuple):
 
 def plan_short(words: int, segments: int, is_wide_broadcast: bool = False) -> Short | None:
     """Where the search's latency outweighs its wide stores: in a small batch, or a broadcast of 8-byte words."""
-    mean, is_large = power_of_two(ceil_div(words, max(1, segments))), words > 3 << 19
-    if mean > 1024 or (is_large and not (is_wide_broadcast and mean > 128)):
+    mean = power_of_two(ceil_div(words, max(1, segments)))
+    if is_wide_broadcast and words >= 1 << 18 and 128 <= mean <= 4096:  # so fast that the searchers must be few
+        return Short(min(128, mean // 16), 4 * mean, min(4096, max(512, power_of_two(words // 25_000))))
+    if mean > 1024 or words > 3 << 19:
         return None
-    if is_wide_broadcast and words >= 1 << 18:  # so fast that the searching programs must be few
-        return Short(max(1, mean // 16), 4 * mean, min(4096, max(512, power_of_two(words // 25_000))))
     # Every thread looks its segment up, so a larger batch gives each more words.
     words_each = 4 if words < 1 << 19 else 8
     return Short(min(128, max(1, mean // words_each)), 4 * mean)
@@ -84,14 +85,16 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     if short:
         warps, numbers, (lanes, longest, _) = 4, _WAYS - 1, short  # few programs, since most now end at once
         short_programs = ceil_div(segments + 1, 32 * warps // lanes)
+    programs = ceil_div(count, numbers) + short_programs
+    mingles = lanes > 0 and estimates.typical(programs) > _MANY_PROGRAMS * gpu.multiprocessors
     arguments = (
         *(size for table in offsets for size in ((1, 1) if table is None else (table.shape[0], table.stride(0)))),
         *(sizes[1:], strides, row_words, plan.tables, plan.requests, plan.table_stride, source_rows, plan.rows),
         *(steps, numbers, longest),
         *(plan.is_broadcast, _WORDS[word], index_dtype(2 * max(map(estimates.most, indices)))),
-        *(gpu.can_overlap_launches, run, cols * warps, lanes, 32 * warps),
+        *(gpu.can_overlap_launches, run, cols * warps, lanes, 32 * warps, mingles),
     )
-    return Call(reorder_segments, ceil_div(count, numbers) + short_programs, arguments, warps, gpu.can_overlap_launches)
+    return Call(reorder_segments, programs, arguments, warps, gpu.can_overlap_launches)
 
 
 def prepare_reorder(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu) -> Callable[..., Tensor]:
