@@ -18,7 +18,7 @@ from . import sizes
 from .epilogue import FewRowsResult, HopperResult, SharesResult
 
 _TUNED_GEMM = FewRowsResult | HopperResult | SharesResult
-_MOST_ELEMENTS = 1 << 19  # an overlapped launch starts its programs more slowly
+_MOST_ELEMENTS = 1 << 21  # an overlapped launch starts its programs more slowly. A reduction has twice as many
 _FIRST_LINES = "".join(
     f'    tl.inline_asm_elementwise("griddepcontrol.{action}; // $0", "=r", [], tl.int32, is_pure=False, pack=1)\n'
     for action in ("wait", "launch_dependents")
@@ -49,7 +49,8 @@ def install() -> None:
         kernels, device = create(self, features, *args, **kwargs), V.graph.get_current_device_or_throw()
         has_gemm = any(isinstance(x, _TUNED_GEMM) and x.get_device() == device for x in V.graph.buffers)
         can_overlap = has_gemm or ((gpu := gpu_of(device)) and gpu.can_overlap_launches and _is_ours(features))
-        if can_overlap and sizes.hint(features.numel * features.reduction_numel) <= _MOST_ELEMENTS:
+        elements = features.numel * features.reduction_numel
+        if can_overlap and sizes.hint(elements) <= _MOST_ELEMENTS // (2 if features.is_reduction() else 1):
             for kernel in kernels:
                 if not kernel.cooperative_reduction:
                     kernel.codegen_kernel = _overlapping(kernel.codegen_kernel)

@@ -109,11 +109,11 @@ def is_left_to_inductor(x: Tensor, dim: int) -> bool:
         return False
     if length == 1 or config.takeover_everywhere:
         return length == 1
-    wastes_little = 32 < length <= 64 or (16 <= length <= 1024 and length == power_of_two(length))
-    is_short_row = statically_known_true(x.stride(dim) == 1) and wastes_little
+    is_row = statically_known_true(x.stride(dim) == 1)
+    is_short_row = is_row and 16 <= length <= 1024 and length == power_of_two(length)
     is_small = isinstance(x.numel(), int) and x.numel() < _FEWEST_ELEMENTS
     # Inductor makes several kernels of a very short slice, and loops over a long one or splits it.
-    is_one_pass = 8 <= length <= (1024 if statically_known_true(x.stride(dim) == 1) else 128)
+    is_one_pass = 8 <= length <= (1024 if is_row else 128)
     return is_short_row or (is_small and is_one_pass)
 
 

@@ -12,6 +12,7 @@ LENGTH_CLASSES = (64, 1024, 16384)
 """With a dynamic length, one compiled graph serves each of the ranges between these."""
 
 _FEW_ELEMENTS = 1 << 17  # the GPU has a thread for each, and the time is that of one thread's work
+_ONE_WAVE = 3 << 20  # elements: up to here, threads that hold fewer end sooner, and their loads and stores overlap
 
 
 class Problem(NamedTuple):
@@ -31,6 +32,9 @@ class Problem(NamedTuple):
         """The registers that one position takes."""
         return self.operands * max(1, self.itemsize // 4)
 
+    def has_at_most(self, elements: int) -> bool:
+        return self.is_static and math.prod(self[:3]) <= elements
+
     @property
     def is_aligned(self) -> bool:
         return self.unit * self.itemsize >= 16
@@ -39,6 +43,10 @@ class Problem(NamedTuple):
     def vector(self) -> int:
         """A thread's share of a tile: 16 bytes, or four values where it must load them in parts."""
         return min(16 // self.itemsize, max(4, self.unit))
+
+    def thin_share(self, most: int) -> int:
+        """Of a small problem's tile, but enough for loads of four bytes."""
+        return max(_at_most(most), min(self.unit, 4 // self.itemsize))
 
 
 class Arguments(NamedTuple):
@@ -118,13 +126,17 @@ def _plan_rows(problem: Problem) -> Config | None:
         return None
     if padded <= 128 and problem.outers * problem.length <= _FEW_ELEMENTS:
         return _whole(problem, padded, 1, 2, 4)
-    if padded <= 128 and not is_aligned and problem.itemsize < 8:
-        lanes = 32 if padded <= 16 else 16 if padded <= 64 else 8
-        return Config("whole", lanes, padded, max(1, 1024 // problem.weight // (lanes * padded)), 1, 1, is_across=True)
+    is_small = problem.has_at_most(_ONE_WAVE)
+    if padded <= (32 if is_small else 128) and not is_aligned and problem.itemsize < 8:
+        lanes, values = 32 if padded <= 16 else 16 if padded <= 64 else 8, 512 if is_small else 1024
+        return Config(
+            "whole", lanes, padded, max(1, values // problem.weight // (lanes * padded)), 1, 1, is_across=True
+        )
     # Two programs fit on a multiprocessor, so that one loads while the other stores. An exact exp needs more room.
     held = (64 if padded > 8192 and problem.itemsize == 2 and problem.operands == 1 else 32) // problem.weight
     reduced = max(padded * problem.vector // held, min(padded, 32))
-    share = min(16, max(problem.vector, _at_most(held // ceil_div(problem.length, reduced))))
+    steps = ceil_div(problem.length, reduced)
+    share = problem.thin_share(8 // steps) if is_small else min(16, max(problem.vector, _at_most(held // steps)))
     return _whole(problem, reduced, 1, problem.vector if padded > 512 else share, 1 if padded > 512 else 4)
 
 
@@ -132,8 +144,7 @@ def _plan_small_columns(problem: Problem) -> Config | None:
     """The time is that of one thread's work, so each gets only a few values, and narrow tiles reach the whole GPU."""
     padded, has_few_columns = power_of_two(problem.length), problem.outers * problem.inners <= 1024
     reduced = padded // (4 if has_few_columns or padded <= 64 else 8)
-    is_small = problem.is_static and math.prod(problem[:3]) <= (4 if problem.is_aligned else 8) * _FEW_ELEMENTS
-    if padded < 16 or not is_small:
+    if padded < 16 or not problem.has_at_most((4 if problem.is_aligned else 8) * _FEW_ELEMENTS):
         return None
     inner = min(power_of_two(problem.inners), max(8 if has_few_columns else 16, 128 // reduced))
     return _whole(problem, reduced, inner, 1, 4) if reduced * inner <= 1024 else None
@@ -151,6 +162,8 @@ def _plan_columns(problem: Problem) -> Config | None:
     reduced = min(padded, max(1 if is_short else padded // 16, run // inners))
     share = min(problem.vector, _at_most(64 // problem.weight // ceil_div(problem.length, reduced)))
     if reduced == 1:
+        if problem.has_at_most(4 * _ONE_WAVE):
+            share = min(share, problem.thin_share(12 // problem.length), 2 if problem.has_at_most(_ONE_WAVE) else 4)
         share = 1 if math.prod(problem[:3]) <= _FEW_ELEMENTS else share
         return _whole(problem, 1, _width_without_waste(problem.inners, 128 * share, 128), share, 4)
     if reduced * inners <= 32:  # many tiny slices

@@ -63,6 +63,13 @@ def test_what_inductor_does_well_is_left_exactly_as_it_is(monkeypatch, name):
     assert ours == generate()
 
 
+def test_rows_just_short_of_64_get_the_template_only_when_asked_for():
+    def code(function):
+        return offline.generate(lambda x: function(x, 1), meta(200000, 49))[0]
+
+    assert "softmax_slices(" in code(fp8.softmax) and "softmax_slices(" not in code(torch.softmax)
+
+
 def test_takeover_is_off_when_switched_off_or_on_other_gpus(monkeypatch, capability):
     def code(function):
         return offline.generate(lambda x: function(x, 0), meta(65536, 64))[0]
