@@ -1,7 +1,7 @@
 """`fp8.convert`: gives a model's linear layers FP8 weights, in place."""
 
 import warnings
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import nn
@@ -11,10 +11,8 @@ from .modules.convert import convert_groups, convert_on_loading
 from .modules.linear import Linear, Scheme
 from .modules.selection import Filter, select
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def convert(
+def convert[Model: nn.Module](
     model: Model,
     *,
     filter: Filter | None = None,

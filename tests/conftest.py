@@ -5,14 +5,16 @@ interpreter  the tests that take `device`, with the Triton kernels interpreted o
 offline      `tests/offline`: CUDA code is generated and compiled for a pretend GPU
 """
 
+import itertools
 import os
+import random
 
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--mode", choices=("native", "interpreter", "offline"), default="native")
-    parser.addoption("--one-case-each", action="store_true", help="run only the last CPU case of each test function")
+    parser.addoption("--most-cases", type=int, help="run a fixed sample of this many CPU cases of each test function")
     parser.addoption("--slow", action="store_true", help="also run compute-sanitizer and other projects' tests")
     parser.addoption("--examples", type=int, default=2, help="how many cases each property-based test compiles")
     parser.addoption("--draw-seed", type=int, default=0, help="another seed draws other cases")
@@ -54,9 +56,10 @@ def pytest_collection_modifyitems(config, items):
 
     items[:] = [item for item in items if _belongs_to(item, config.getoption("mode"))]
     items[:] = [item for item in items if config.getoption("slow") or not item.get_closest_marker("slow")]
-    if config.getoption("one_case_each"):
+    if most := config.getoption("most_cases"):
         on_cpu = (item for item in items if not item.get_closest_marker("gpu"))
-        items[:] = {(item.path, item.originalname): item for item in on_cpu}.values()
+        functions = [list(cases) for _, cases in itertools.groupby(on_cpu, lambda item: item.originalname)]
+        items[:] = [item for cases in functions for item in random.Random(0).sample(cases, min(most, len(cases)))]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
