@@ -18,7 +18,7 @@ from . import sizes
 from .epilogue import FewRowsResult, HopperResult, SharesResult
 
 _TUNED_GEMM = FewRowsResult | HopperResult | SharesResult
-_MOST_ELEMENTS = 1 << 21  # an overlapped launch starts its programs more slowly. A reduction has twice as many
+_MOST_ELEMENTS = 1 << 21  # an overlapped launch starts its programs more slowly. A reduction gains up to half as far
 _FIRST_LINES = "".join(
     f'    tl.inline_asm_elementwise("griddepcontrol.{action}; // $0", "=r", [], tl.int32, is_pure=False, pack=1)\n'
     for action in ("wait", "launch_dependents")

@@ -22,7 +22,7 @@ from inductor_fp8.fingerprint import source_fingerprint
 from inductor_fp8.formats import FLOAT_DTYPES
 
 from .epilogue import EpilogueOverrides, TemplateResult
-from .sizes import in_integers
+from .sizes import in_integers, is_multiple
 
 _SOURCE = """
 # inductor_fp8 {fingerprint}
@@ -186,11 +186,21 @@ def emit(
     return ir.TensorBox.create(result)
 
 
+def _lies_unaligned(buffer: Any) -> bool:
+    """Inductor computes the parts of a concatenation in place, and their layouts do not show where."""
+    if not isinstance(layout := getattr(buffer, "layout", None), ir.NonOwningLayout):
+        return False
+    start = layout.view.get_layout().offset * layout.dtype.itemsize
+    return not is_multiple(start, 16) or _lies_unaligned(V.graph.try_get_buffer(layout.view.get_name()))
+
+
 def in_memory(x: Any, size: Sequence[sympy.Expr] | None = None) -> Any:
     """`x`, seen as `size`, as a buffer with settled strides: contiguous, if they were still free."""
     x = ir.ExternKernel.realize_input(x if size is None else lowering.view(x, size))
     if isinstance(x.get_layout(), ir.FlexibleLayout):
         ir.as_storage_and_layout(x, freeze=True, want_contiguous=True)
+    if _lies_unaligned(V.graph.try_get_buffer(x.get_name())):
+        V.graph.unaligned_buffers.add(x.get_name())
     return x
 
 

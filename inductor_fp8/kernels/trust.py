@@ -45,6 +45,10 @@ for rows in (5, 4500):
     groups = fp8.quantize(x, (1, 128))
     result, exact = torch.compile(gated, dynamic=False)(operator, *groups), gated(reference, *groups)
     assert (result - exact).norm() < 0.02 * exact.norm()
+a, scale_a = fp8.quantize(torch.randn(100, 1024), (1, 128))  # half bands slide, and scales come in wide copies
+b, scale_b = fp8.quantize(torch.randn(8192, 1024), (128, 128))
+operands = (a, b, scale_a, scale_b, None, (1, 128), (128, 128), torch.bfloat16)
+torch.testing.assert_close(operator(*operands), reference(*operands), rtol=0.01, atol=0.1)
 (a, scale_a), (b, scale_b) = (fp8.quantize(torch.randn(rows, 30000)) for rows in (300, 400))  # K is split
 torch.testing.assert_close(operator(a, b, scale_a, scale_b), reference(a, b, scale_a, scale_b), rtol=0.01, atol=0.5)
 print({_PASSED!r})

@@ -269,6 +269,35 @@ def test_unpacking_fuses_and_moves_whole_vectors(shape, width):
     assert all(instruction in offline.machine_code(kernel) for instruction in ("LDG.E.64", "STG.E.128"))
 
 
+@pytest.mark.parametrize("before", [1, 4])
+def test_scales_inside_a_concatenation_are_copied_as_its_offset_allows(before):
+    def multiply(x, left, right, weight, weight_scale):
+        q, scale = fp8.quantize(x, (1, 128))
+        joined = torch.cat([left, scale, right], 1)
+        return joined, fp8.scaled_mm(q, weight, scale, weight_scale, block_a=(1, 128), block_b=(128, 128))
+
+    sides = (meta(4096, width, dtype=torch.float32) for width in (before, 8 - before))
+    weight = meta(2048, 1024, dtype=E4M3), meta(16, 8, dtype=torch.float32)
+    code, _ = offline.generate(multiply, meta(4096, 1024), *sides, *weight)
+    assert f"(4096, 8), (16, 1), {before})  # alias" in code
+    (gemm,) = (x for x in map(offline.machine_code, offline.compile_kernels(code)) if "QGMMA" in x)
+    has_own_copy = "('group', 8, 1, 1, (SCALE_A,)" in code  # newer versions of Inductor store the scales twice
+    assert ("LDGSTS.E.BYPASS.128" in gemm) == (before == 4 or has_own_copy)
+
+
+@pytest.mark.parametrize("before", [3, 16])
+def test_packed_rows_inside_a_concatenation_are_loaded_as_its_offset_allows(before):
+    def unpack(codes, left, right):
+        packed = codes.amax(0)
+        return torch.cat([left, packed, right], 1), fp8.unpack_rowwise(packed)
+
+    sides = (meta(4096, width, dtype=torch.uint8) for width in (before, 24 - before))
+    code, _ = offline.generate(unpack, meta(16, 4096, 264, dtype=torch.uint8), *sides)
+    assert f"(4096, 264), (288, 1), {before})  # alias" in code
+    (kernel,) = (x for x in offline.compile_kernels(code) if "_tem_" in x.name)
+    assert (set(re.findall(r"LDG\S+", offline.machine_code(kernel))) == {"LDG.E.U8"}) == (before == 3)
+
+
 def test_untrusted_kernels_give_way(monkeypatch):
     monkeypatch.setattr(trust, "tuned_kernels_work", lambda device: False)
     assert "portable_gemm(" in with_epilogue(COMMON["relu"])[0]
