@@ -110,10 +110,11 @@ def _why_not(match: Match) -> str | None:
     if config.takeover_everywhere:
         return None
     length, source = compat.hint_of(x.shape[dim]), value(_before((CAST, aten.clone.default), match.kwargs["x"]))
+    is_row = compat.hint_of(x.stride(dim)) == 1
     # A short row that is dynamic often grows, as in attention with a cache, and our guards would recompile the model.
-    if not isinstance(x.shape[dim], int) and length <= 1024 and compat.hint_of(x.stride(dim)) == 1:
+    if not isinstance(x.shape[dim], int) and length <= 1024 and is_row:
         return "its length may grow"
-    if 32 < length < 64 and compat.hint_of(x.stride(dim)) == 1:
+    if 32 < length < 64 and is_row:
         return "such rows have not been timed inside a model"
     if _order(source) != _order(x) and (length > MOST_READ_ACROSS or compat.hint_of(source.stride(dim)) != 1):
         return "it transposes"

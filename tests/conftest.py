@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if config.getoption("slow") or not item.get_closest_marker("slow")]
     if most := config.getoption("most_cases"):
         on_cpu = (item for item in items if not item.get_closest_marker("gpu"))
-        functions = [list(cases) for _, cases in itertools.groupby(on_cpu, lambda item: item.originalname)]
+        functions = [list(x) for _, x in itertools.groupby(on_cpu, lambda item: (item.path, item.originalname))]
         items[:] = [item for cases in functions for item in random.Random(0).sample(cases, min(most, len(cases)))]
     if not torch.cuda.is_available():
         for item in items:

@@ -100,12 +100,15 @@ def test_segments(device, monkeypatch, each_path, name, broadcast):
 def test_searching_programs_may_be_dealt_among_the_others(kernel_device, monkeypatch, launched, lanes):
     monkeypatch.setattr(reorder_plan, "plan_short", lambda *sizes: Short(lanes, 128, 512))
     monkeypatch.setattr(reorder_plan, "_MANY_PROGRAMS", 0)
+    calls, plan_call = [], reorder_plan.plan_call
+    monkeypatch.setattr(reorder_plan, "plan_call", lambda *args: calls.append(plan_call(*args)) or calls[-1])
     forget_prepared_calls()
     source, target, batch, count, rows = make_batch([7, 0, 11] * 20, 5, [0, 1, 3, 5, 11] * 12 + [400], True)
     values = random_bytes(torch.int64, count)
     on_device = [x.to(kernel_device) for x in (source, values, target, batch)]
     assert_same_bytes(fp8.reorder_batched_ad_indices(*on_device, int(batch[-1]), True, len(rows)), values[rows])
     assert launched == ["reorder_segments"]
+    assert calls[0].arguments[-1] is True, "MINGLES"
 
 
 @pytest.mark.parametrize(

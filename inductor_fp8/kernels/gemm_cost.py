@@ -46,7 +46,7 @@ def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     elif config.bands == 1:
         step = bands_each * one_band
     else:  # a lone band has fewer stages here to hide the latency
-        pairs = bands_each // 2 * (together - 1)
+        pairs = bands_each // 2 if together == 2 else 0
         # Unless the L2 is what is short: this schedule gives neighbouring programs the same weights.
         is_crowded = is_one_crowded_wave(problem.m, problem.n, gpu) and problem.m > 512 and not sectors
         lone = 1.06 if problem.is_grouped else 0.97 if is_crowded and busy > 0.75 else 1.2

@@ -32,8 +32,12 @@ class Problem(NamedTuple):
         """The registers that one position takes."""
         return self.operands * max(1, self.itemsize // 4)
 
+    @property
+    def elements(self) -> int:
+        return self.outers * self.length * self.inners
+
     def has_at_most(self, elements: int) -> bool:
-        return self.is_static and math.prod(self[:3]) <= elements
+        return self.is_static and self.elements <= elements
 
     @property
     def is_aligned(self) -> bool:
@@ -87,7 +91,7 @@ class Config(NamedTuple):
         return self.programs(outers, inners) * self.inner * 2
 
     def launches(self, problem: Problem, gpu: Gpu) -> list[Arguments]:
-        moved = math.prod(problem[:4]) * (problem.operands + 1)
+        moved = problem.elements * problem.itemsize * (problem.operands + 1)
         overlaps = gpu.should_overlap(self.programs(problem.outers, problem.inners), moved)
         phases = ("summarise", "finish") if self.phase == "split" else (self.phase,)
         room = max(power_of_two(self.pieces), self.reduced if self.inner > 1 else 32 * self.warps)
@@ -124,7 +128,7 @@ def _plan_rows(problem: Problem) -> Config | None:
     padded, is_aligned = power_of_two(problem.length), problem.unit >= 4
     if padded * problem.weight > (32768 if is_aligned or problem.itemsize > 2 else 16384):
         return None
-    if padded <= 128 and problem.outers * problem.length <= _FEW_ELEMENTS:
+    if padded <= 128 and problem.elements <= _FEW_ELEMENTS:
         return _whole(problem, padded, 1, 2, 4)
     is_small = problem.has_at_most(_ONE_WAVE)
     if padded <= (32 if is_small else 128) and not is_aligned and problem.itemsize < 8:
@@ -164,7 +168,7 @@ def _plan_columns(problem: Problem) -> Config | None:
     if reduced == 1:
         if problem.has_at_most(4 * _ONE_WAVE):
             share = min(share, problem.thin_share(12 // problem.length), 2 if problem.has_at_most(_ONE_WAVE) else 4)
-        share = 1 if math.prod(problem[:3]) <= _FEW_ELEMENTS else share
+        share = 1 if problem.elements <= _FEW_ELEMENTS else share
         return _whole(problem, 1, _width_without_waste(problem.inners, 128 * share, 128), share, 4)
     if reduced * inners <= 32:  # many tiny slices
         return _whole(
@@ -188,7 +192,7 @@ def _streaming(problem: Problem, phase: str, warps: int, share: int, held: int =
 def _plan_peers(problem: Problem, gpu: Gpu) -> Config | None:
     if problem.inners <= 8:
         share, sizes = problem.vector, [(4, 32), (8, 32)]
-        if math.prod(problem[:3]) <= 1 << 21:  # too few of the larger programs to fill the GPU
+        if problem.elements <= 1 << 21:  # too few of the larger programs to fill the GPU
             sizes.insert(0, (4, max(16, problem.weight * share)))
     else:
         share, sizes = min(4, problem.vector), [(8, 32), (8, 64)][:: -1 if problem.is_aligned else 1]
