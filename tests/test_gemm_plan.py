@@ -5,7 +5,7 @@ import torch
 from support.oracle import E4M3, E5M2
 
 from inductor_fp8.device import Gpu
-from inductor_fp8.kernels.gemm_config import FewRows, Hopper, Portable, Problem
+from inductor_fp8.kernels.gemm_config import FewRows, Hopper, Portable, Problem, input_box_rows
 from inductor_fp8.kernels.gemm_plan import plan, plan_dynamic
 
 H100 = Gpu((9, 0), 132)
@@ -39,6 +39,12 @@ def test_a_long_k_is_split_only_where_that_is_possible(multiprocessors):
         for change in ({"k": 256}, {"is_static": False}, {"parts": 2}, {"quantizes": True}):
             assert plan(narrow._replace(**change), gpu).splits == 1
     assert plan(problem(8192, 8192, 30000), gpu).splits == 1
+
+
+def test_the_input_comes_in_half_bands_where_a_whole_one_might_not_fit():
+    large = problem(128, 4096, 4096)
+    assert input_box_rows(large) == 128
+    assert input_box_rows(large._replace(m=127)) == input_box_rows(large._replace(is_static=False)) == 64
 
 
 def test_a_dynamic_plan_can_share_one_launch():

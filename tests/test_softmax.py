@@ -125,6 +125,15 @@ def test_small_static_columns_give_each_thread_few_values():
     assert values_each() <= 4 < min(values_each(outers=3000), values_each(is_static=False))
 
 
+@pytest.mark.parametrize("sizes", [(2500, 64, 1, 8), (4000, 512, 1, 8), (9000, 21, 1, 1), (8, 12, 20000, 8)], ids=str)
+def test_a_problem_of_one_wave_gives_each_thread_fewer_values(sizes):
+    def values_each(outers, length, inners, unit):
+        config = softmax_plan.plan(softmax_plan.Problem(outers, length, inners, 2, 1, unit), Gpu((9, 0), 132))
+        return config.outer * config.reduced * config.inner * config.steps // (32 * config.warps)
+
+    assert 2 * values_each(*sizes) <= values_each(100 * sizes[0], *sizes[1:])
+
+
 LAYOUTS = {
     "channels-last": lambda x: x.contiguous(memory_format=torch.channels_last),
     "reversed": lambda x: x.permute(3, 2, 1, 0),

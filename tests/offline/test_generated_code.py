@@ -66,6 +66,14 @@ def test_weights_are_prefetched_after_a_small_kernel(n, is_split):
     assert f"IS_SPLIT={is_split}" in code and "PREFETCH=" in code and "PREFETCH=0" not in code
 
 
+@pytest.mark.parametrize(("function", "most_rows"), [(torch.neg, 2048), (fp8.quantize, 1024)], ids=["map", "reduction"])
+def test_only_small_kernels_overlap_the_one_before(function, most_rows):
+    for rows in (most_rows, most_rows + 1):
+        inputs = meta(rows, 1024), *operands(16, 256, 256, "meta")
+        code, _ = offline.generate(lambda x, *others: (function(x), fp8.scaled_mm(*others)), *inputs)
+        assert code.count("griddepcontrol.wait") == (rows == most_rows)
+
+
 def test_a_residual_is_prefetched():
     assert "prefetch_to_l2(in_" in with_epilogue(COMMON["residual"])[0]
     assert "prefetch_to_l2(in_" not in with_epilogue(COMMON["broadcasts"])[0]
