@@ -43,7 +43,7 @@ def test_few_rows_with_blocks(kernel_device, force, tile):
 @pytest.mark.parametrize("blocks", [(GROUP, ROW), (GROUP, BLOCK), (ROW, BLOCK)], ids=str)
 def test_hopper_with_blocks(force, tile, blocks):
     force(lambda problem: gemm_config.hopper_config(*tile, problem))
-    small = [(3, 272, 640), (77, 272, 4608), (129, 144, 144), (200, 400, 400)]
+    small = [(3, 272, 640), (300, 272, 128), (77, 272, 4608), (129, 144, 144), (200, 400, 400)]
     for size in [*small, (5500, 3008, 384), (1280, 3600, 1296), (9000, 2048, 2048)]:
         check_scaled(*size, *blocks, "cuda")
 

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from .gemm_common import group_scales, load_by_column, load_by_row, own_span, scale_and_round
+from .gemm_common import load_by_column, load_by_row, own_span, scale_and_round
 from .gemm_hopper_outbox import hand_over, store_own_slab
 from .gemm_hopper_ring import next_turn
 from .gemm_hopper_scales import read_scales, wait_for_scales
@@ -32,24 +32,46 @@ def _start_product(
 
 
 @gluon.jit
-def _step_scales(
+def _hidden(end: gl.tensor) -> gl.tensor:
+    """The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and ptxas spills."""
+    return end + gl.program_id(2)
+
+
+@gluon.jit
+def _sum_one_scaled_total(
+    ring: gl.tuple,
     shelf: gl.tuple,
-    place: gl.tensor,
-    scale_b: gl.tuple,
-    weights: gl.tuple,
-    k: gl.tensor,
-    SLAB: gl.constexpr,
-    PART: gl.constexpr,
-    MMA: gl.constexpr,
-) -> gl.tensor:
-    """What one step's product is multiplied by. A tile lies in one block of each weight."""
-    factor = 1.0
-    if scale_b[0] == "group":
-        layer, first, width, _ = weights
-        factor = gl.load(group_scales(scale_b, layer + PART, gl.minimum(first, width - 1), k))
-    if len(shelf) > 0:
-        factor = read_scales(shelf, place, SLAB, MMA) * factor
-    return factor
+    scaling: gl.tuple,
+    MULTIPLIER: gl.constexpr,
+    span: gl.tuple,
+    counters: gl.tuple,
+    zeros: gl.tensor,
+) -> gl.tuple:
+    """With one product a step, barriers and reads between two products would leave the tensor cores idle. So those of
+    the steps before and after are dealt with while a product runs."""
+    loaded, consumed = ring[2], ring[3]
+    MMA: gl.constexpr = zeros.type.layout
+    start, end = span
+    turn, place = counters
+    total, partial, previous = zeros, zeros, turn * 0
+    mbarrier.wait(loaded.index(turn >> 1), turn & 1)
+    wait_for_scales(shelf, place)
+    factor = read_scales(shelf, place, scaling, MULTIPLIER, 0, MMA)
+    for k in range(start, _hidden(end), 128):
+        started = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
+        mbarrier.arrive(consumed.index(previous >> 1), pred=k > start)
+        previous, turn, place = turn, next_turn(turn, loaded.shape[0]), place + 1
+        next_factor = factor
+        if k + 128 < end:
+            wait_for_scales(shelf, place)
+            next_factor = read_scales(shelf, place, scaling, MULTIPLIER, 0, MMA)
+        # Outside the branch, or the barrier that Triton puts after an arrival would move in front of the next product.
+        mbarrier.wait(loaded.index(turn >> 1), turn & 1, pred=k + 128 < end)
+        partial = warpgroup_mma_wait(0, (started,))
+        total += partial * factor
+        factor = next_factor
+    mbarrier.arrive(consumed.index(previous >> 1))
+    return total, turn, place
 
 
 @gluon.constexpr_function
@@ -101,7 +123,7 @@ def multiply_fp8_tile(
     turn, place = counters
 
     # The first stage goes straight into the totals, unless it has scales of its own.
-    STARTS_IN_TOTALS: gl.constexpr = scaling[0][0] != "group" and scaling[1][0] != "group"
+    STARTS_IN_TOTALS: gl.constexpr = len(shelf) == 0
     first, second = partial, partial
     if STARTS_IN_TOTALS:
         mbarrier.wait(loaded.index(turn >> 1), turn & 1)
@@ -125,25 +147,27 @@ def multiply_fp8_tile(
         mbarrier.arrive(consumed.index(turn >> 1))
         turn = next_turn(turn, loaded.shape[0])
 
-    # The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and then ptxas spills.
-    for k in range(start + 128 * STARTS_IN_TOTALS, end + gl.program_id(2), 128):
-        mbarrier.wait(loaded.index(turn >> 1), turn & 1)
-        if len(shelf) > 0:
-            wait_for_scales(shelf, place)
-        # Before the products, which leave shared memory little time for other reads.
-        factor = _step_scales(shelf, place, scaling[1], weights, k, MULTIPLIER, 0, MMA)
-        if BAND + PART:
-            second_factor = _step_scales(shelf, place, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
-        partial = warpgroup_mma_wait(0, (_start_product(ring, turn, 0, 0, MULTIPLIER, partial),))
-        if BAND + PART:
-            first += partial * factor
-            partial = warpgroup_mma_wait(0, (_start_product(ring, turn, BAND, PART, MULTIPLIER, partial),))
-        mbarrier.arrive(consumed.index(turn >> 1))
-        if BAND + PART:
-            second += partial * second_factor
-        else:
-            first += partial * factor
-        turn, place = next_turn(turn, loaded.shape[0]), place + 1
+    if not STARTS_IN_TOTALS and BAND + PART == 0:
+        first, turn, place = _sum_one_scaled_total(ring, shelf, scaling, MULTIPLIER, (start, end), counters, partial)
+    else:
+        for _ in range(start + 128 * STARTS_IN_TOTALS, _hidden(end), 128):
+            mbarrier.wait(loaded.index(turn >> 1), turn & 1)
+            if not STARTS_IN_TOTALS:
+                wait_for_scales(shelf, place)
+            # Before the products, which leave shared memory little time for other reads.
+            factor = read_scales(shelf, place, scaling, MULTIPLIER, 0, MMA)
+            if BAND + PART:
+                second_factor = read_scales(shelf, place, scaling, 2 * BAND + MULTIPLIER, PART, MMA)
+            partial = warpgroup_mma_wait(0, (_start_product(ring, turn, 0, 0, MULTIPLIER, partial),))
+            if BAND + PART:
+                first += partial * factor
+                partial = warpgroup_mma_wait(0, (_start_product(ring, turn, BAND, PART, MULTIPLIER, partial),))
+            mbarrier.arrive(consumed.index(turn >> 1))
+            if BAND + PART:
+                second += partial * second_factor
+            else:
+                first += partial * factor
+            turn, place = next_turn(turn, loaded.shape[0]), place + 1
 
     by_column = _spread_columns(first_cols, MMA)
     first_slab = scale_and_round(first, first_rows, by_column, outbox[0].dtype)
