@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.simple_registry import singleton
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import inductor_fp8 as fp8
 from inductor_fp8 import config
@@ -70,28 +69,8 @@ def _is_wanted(name: str, device: torch.device) -> bool:
     return name in _PACKED if device.type == "cpu" else gpu is not None and gpu.is_hopper
 
 
-def _is_short_broadcast(
-    offsets: Tensor,
-    values: Tensor,
-    target: Tensor,
-    batch: Tensor,
-    ads: int,
-    is_broadcast: bool = False,
-    rows: int = -1,
-    *_: Any,
-) -> bool:
-    """FBGEMM's warp for each segment beats us in a large batch of 8-byte values, with about a kilobyte in each."""
-    if not is_broadcast or values.itemsize != 8 or free_unbacked_symbols((offsets, rows)):
-        return False
-    count, segments = compat.hint_of(rows), compat.hint_of(offsets.shape[0] - 1)
-    return count > 3 << 19 and 64 * segments < count < 192 * segments
-
-
 def _decompose(name: str, ours: Callable[..., Any], first: Tensor, *args: Any) -> Any:
-    is_slower = name == "reorder_batched_ad_indices" and _is_short_broadcast(first, *args)
-    if not _is_wanted(name, first.device) or (is_slower and not config.takeover_everywhere):
-        return NotImplemented
-    return ours(first, *args)
+    return ours(first, *args) if _is_wanted(name, first.device) else NotImplemented
 
 
 def _add_decomposition(name: str, operator: Any, ours: Callable[..., Any]) -> None:

@@ -36,17 +36,6 @@ def test_reordering_is_taken_over_on_hopper_or_if_asked_for(device, monkeypatch,
         assert ("= torch.ops.fbgemm" not in code) == (everywhere or device == "cuda")
 
 
-@pytest.mark.parametrize(("requests", "ads", "is_left"), [(16000, 100, True), (1600, 100, False), (80000, 20, False)])
-def test_a_large_broadcast_into_short_segments_is_left_to_fbgemm(device, monkeypatch, requests, ads, is_left):
-    monkeypatch.setattr("inductor_fp8.lowerings.fbgemm._is_wanted", lambda *args: True)
-    source, target = (torch.arange(count + 1, dtype=torch.int32, device=device) for count in (requests, requests * ads))
-    values = torch.arange(requests, device=device)
-    arguments = (source, values, target, source * ads, requests * ads, True, requests * ads)
-    with torch.compiler.config.patch(force_disable_caches=True):
-        result, code = compile_and_run(lambda *args: FBGEMM.reorder_batched_ad_indices(*args), *arguments)
-    assert torch.equal(result, values.repeat_interleave(ads)) and ("= torch.ops.fbgemm" in code) == is_left
-
-
 def test_the_off_switch(device, monkeypatch):
     monkeypatch.setattr(fp8.config, "takeover", False)
     arguments = recorded.load("lengths_2_bcast", device)

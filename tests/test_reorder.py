@@ -69,7 +69,8 @@ def test_only_short_segments_skip_the_search():
     assert reorder_plan.plan_short(20_000, 1000).longest >= 80
     assert reorder_plan.plan_short(20_000, 2) is None
     assert reorder_plan.plan_short(20_000_000, 100_000) is None
-    assert reorder_plan.plan_short(20_000_000, 100_000, True).lanes == 16
+    assert reorder_plan.plan_short(400_000, 80_000) is None
+    assert reorder_plan.plan_short(18_000_000, 100_000, True).lanes == 16
     assert reorder_plan.plan_short(400_000, 30_000, True) == reorder_plan.plan_short(400_000, 30_000)
 
 

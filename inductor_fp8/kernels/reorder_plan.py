@@ -31,10 +31,12 @@ class Short(NamedTuple):
 
 def plan_short(words: int, segments: int, is_wide_broadcast: bool = False) -> Short | None:
     """Where the search's latency outweighs its wide stores: in a small batch, or a broadcast of 8-byte words."""
-    mean = power_of_two(ceil_div(words, max(1, segments)))
-    if is_wide_broadcast and words >= 1 << 18 and 128 <= mean <= 4096:  # so fast that the searchers must be few
-        return Short(min(128, mean // 16), 4 * mean, min(4096, max(512, power_of_two(words // 25_000))))
-    if mean > 1024 or words > 3 << 19:
+    each = ceil_div(words, max(1, segments))
+    mean = power_of_two(each)
+    if is_wide_broadcast and words >= 1 << 18 and 48 < each <= 4096:  # so fast that the searchers must be few
+        lanes = min(128, power_of_two(ceil_div(each, 12)))
+        return Short(lanes, 4 * mean, min(4096, max(512, power_of_two(words // 25_000))))
+    if mean > 2048 or words > 3 << 19 or segments > 1 << 15:
         return None
     # Every thread looks its segment up, so a larger batch gives each more words.
     words_each = 4 if words < 1 << 19 else 8
@@ -69,7 +71,8 @@ def plan_call(values: Tensor, offsets: Offsets, plan: Reordering, gpu: Gpu, addr
     typical_words, typical_segments = estimates.typical(words), estimates.typical(segments)
     run, cols = plan_runs(word, typical_words * word // max(1, typical_segments))
     if short := plan_short(typical_words, typical_segments, plan.is_broadcast and word == 8):
-        run = short.run or run
+        # Narrower searchers need fewer registers, so that more of the other programs fit beside them.
+        run, cols = (short.run, cols // 2) if short.run else (run, cols)
     indices = (
         words,
         segments * _WAYS,
