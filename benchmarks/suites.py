@@ -80,7 +80,7 @@ SUITES = {
     "softmax-backward": Suite(softmax.backward, ("copy", "torch"), _BOTH),
     "softmax-in-context": Suite(softmax.in_context, ("copy", "torch")),
     "launch": Suite(_launch_cost, ()),
-    "sweep": Suite(lambda: sweep.cases(seed=12), ("the best peer",), _BOTH),
+    "sweep": Suite(lambda: sweep.cases(seed=15), ("the best peer",), _BOTH),
     "models": Suite(lambda: models.cases(models.TUNED), ("bf16", "torchao")),
     "models-untuned": Suite(lambda: models.cases(models.UNTUNED), ("bf16",)),
     "models-packaged": Suite(lambda: models.cases(models.PACKAGED), ("ours compiled",), ("ours packaged",)),

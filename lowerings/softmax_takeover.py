@@ -114,8 +114,6 @@ def _why_not(match: Match) -> str | None:
     # A short row that is dynamic often grows, as in attention with a cache, and our guards would recompile the model.
     if not isinstance(x.shape[dim], int) and length <= 1024 and is_row:
         return "its length may grow"
-    if 32 < length < 64 and is_row:
-        return "such rows have not been timed inside a model"
     if _order(source) != _order(x) and (length > MOST_READ_ACROSS or compat.hint_of(source.stride(dim)) != 1):
         return "it transposes"
     if _has_awkward_columns(source, dim):

@@ -103,6 +103,7 @@ def test_shapes(request, device, shape, dim):
         ((4, 1000, 1001), None),
         ((1, 8192, 4096), None),
         ((1, 65536, 64), "split"),
+        ((1, 9001, 1201), "split"),
         ((200, 20000, 3), "peers"),
     ],
     ids=str,

@@ -205,13 +205,16 @@ def _plan_peers(problem: Problem, gpu: Gpu) -> Config | None:
     return None
 
 
-def _split_tile(problem: Problem) -> tuple[Config, int]:
+def _split_tile(problem: Problem, gpu: Gpu) -> tuple[Config, int]:
     """With the most pieces that it may have: every program of the second launch reads all of their summaries."""
     column_bytes = problem.length * problem.itemsize
     if problem.is_aligned or problem.inners <= 16:
         config = _streaming(problem, "split", 8, problem.vector)
         return config, max(config.reduced, min(4 * config.reduced, math.isqrt(column_bytes // 64)))
-    # Narrow loads need many more programs to keep DRAM busy.
+    # Narrow loads need many more threads to keep DRAM busy.
+    if problem.unit * problem.itemsize == 2 and problem.inners >= 1024:  # wide tiles share fewer sectors
+        config = Config("split", 1, 4, 128, 8, 16)
+        return config, ceil_div(4 * gpu.multiprocessors, config.tiles(problem.outers, problem.inners))
     warps, share = 4 if problem.itemsize == 2 else 8, min(2, problem.unit)
     inner = _width_without_waste(problem.inners, 16 * warps, 32)
     config = Config("split", 1, 32 * warps * share // inner, inner, 32 // problem.itemsize // problem.operands, warps)
@@ -224,7 +227,7 @@ def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
     looped = _streaming(problem, "looped", warps, problem.vector)
     if looped.tiles(problem.outers, problem.inners) >= gpu.multiprocessors * 3 // 4:
         return looped
-    config, most = _split_tile(problem)
+    config, most = _split_tile(problem, gpu)
     spans = ceil_div(problem.length, config.reduced * config.steps)
     tiles, wave = config.tiles(problem.outers, problem.inners), 2 * gpu.multiprocessors
     programs = min(tiles * min(spans, most), 4 * wave)

@@ -173,6 +173,7 @@ def _in_two_reads(
     STEPS: tl.constexpr,
     PIECES: tl.constexpr,
     PHASE: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:
     outer, lanes, inner, _, length = job[0]
     SPAN: tl.constexpr = STEPS * lanes.shape[1]
@@ -194,13 +195,15 @@ def _in_two_reads(
     if PHASE == "summarise":
         post(_own_partials(sharing[0], piece, PIECES, inner.shape[2]), summary)
     else:
-        # Neither what is read again nor what is written should push the rest of the slice out of the L2.
+        # Neither what is read again nor what is written should push the rest of the slice out of the L2. But
+        # unaligned columns share sectors with a neighbouring program, for which those must stay.
+        POLICY: tl.constexpr = "" if PHASE == "finish" and UNIT == 1 and inner.shape[2] > 16 else "evict_first"
         if has_tail:
-            _write(job, store, tail, _read(job, load, tail, STEPS, 0, "evict_first"), summary, MATH, 0, "evict_first")
+            _write(job, store, tail, _read(job, load, tail, STEPS, 0, POLICY), summary, MATH, 0, POLICY)
         for done in range(last - first):
             start = (last - 1 - done) * SPAN
-            tiles = _read(job, load, start, STEPS, STEPS, "evict_first")
-            _write(job, store, start, tiles, summary, MATH, STEPS, "evict_first")
+            tiles = _read(job, load, start, STEPS, STEPS, POLICY)
+            _write(job, store, start, tiles, summary, MATH, STEPS, POLICY)
 
 
 @triton.jit
@@ -252,4 +255,4 @@ def softmax_slices(
     elif PHASE == "either" and sizes[1] <= STEPS * REDUCED:
         _in_one_read(job, store, load, MATH, STEPS, 0)
     else:
-        _in_two_reads(job, store, load, sharing, MATH, COMPUTE, STEPS, PIECES, PHASE)
+        _in_two_reads(job, store, load, sharing, MATH, COMPUTE, STEPS, PIECES, PHASE, UNIT)

@@ -19,6 +19,7 @@ def meta(*shape, dtype=torch.bfloat16):
     [
         ((8192, 8192), ["whole"], True),
         ((4, 8192), ["whole"], True),
+        ((200000, 49), ["whole"], False),
         ((1024, 128256), ["peers"], True),
         ((1024, 50257), ["peers"], False),
         ((1, 1 << 24), ["summarise", "finish"], True),
@@ -61,13 +62,6 @@ def test_what_inductor_does_well_is_left_exactly_as_it_is(monkeypatch, name):
     ours = generate()
     monkeypatch.setattr(fp8.config, "takeover", False)
     assert ours == generate()
-
-
-def test_rows_just_short_of_64_get_the_template_only_when_asked_for():
-    def code(function):
-        return offline.generate(lambda x: function(x, 1), meta(200000, 49))[0]
-
-    assert "softmax_slices(" in code(fp8.softmax) and "softmax_slices(" not in code(torch.softmax)
 
 
 def test_takeover_is_off_when_switched_off_or_on_other_gpus(monkeypatch, capability):

@@ -24,6 +24,7 @@ FORCED = {
     "either, short": ((3, 50, 1), Config("either", 2, 32, 1, 4, 1)),
     "either, long": ((3, 300, 1), Config("either", 2, 32, 1, 4, 1)),
     "split row": ((2, 900, 1), Config("split", 1, 64, 1, 2, 1, 3)),
+    "split unaligned columns": ((1, 70, 133), Config("split", 1, 4, 128, 8, 16, 2)),
     "split columns, some pieces empty": ((1, 40, 20), Config("split", 1, 8, 16, 2, 2, 4)),
 }
 
