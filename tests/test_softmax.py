@@ -126,6 +126,12 @@ def test_small_static_columns_give_each_thread_few_values():
     assert values_each() <= 4 < min(values_each(outers=3000), values_each(is_static=False))
 
 
+@pytest.mark.parametrize(("sizes", "fewest"), [((1000, 3, 3, 4, 1, 1), 100), ((1, 2700, 230, 2, 2, 2), 132)], ids=str)
+def test_a_small_problem_is_spread_over_the_gpu(sizes, fewest):
+    problem = softmax_plan.Problem(*sizes)
+    assert softmax_plan.plan(problem, Gpu((9, 0), 132)).programs(problem.outers, problem.inners) >= fewest
+
+
 @pytest.mark.parametrize("sizes", [(2500, 64, 1, 8), (4000, 512, 1, 8), (9000, 21, 1, 1), (8, 12, 20000, 8)], ids=str)
 def test_a_problem_of_one_wave_gives_each_thread_fewer_values(sizes):
     def values_each(outers, length, inners, unit):

@@ -171,9 +171,8 @@ def _plan_columns(problem: Problem) -> Config | None:
         share = 1 if problem.elements <= _FEW_ELEMENTS else share
         return _whole(problem, 1, _width_without_waste(problem.inners, 128 * share, 128), share, 4)
     if reduced * inners <= 32:  # many tiny slices
-        return _whole(
-            problem, reduced, inners, max(share, _at_most(16 // problem.weight // ceil_div(problem.length, reduced))), 2
-        )
+        share = max(share, _at_most(16 // problem.weight // ceil_div(problem.length, reduced)))
+        return _whole(problem, reduced, inners, 2 if problem.has_at_most(_FEW_ELEMENTS) else share, 2)
     # Unaligned rows share a sector at each end with another program, and so want to be longer.
     narrowest, widest = (sector, 64) if problem.is_aligned else (4 * sector, 128)
     for warps in (8, 16) if problem.unit == 8 else (16, 8) if problem.is_aligned else (16,):
@@ -218,7 +217,8 @@ def _split_tile(problem: Problem, gpu: Gpu) -> tuple[Config, int]:
     warps, share = 4 if problem.itemsize == 2 else 8, min(2, problem.unit)
     inner = _width_without_waste(problem.inners, 16 * warps, 32)
     config = Config("split", 1, 32 * warps * share // inner, inner, 32 // problem.itemsize // problem.operands, warps)
-    return config, max(1, min(16384 // inner, math.isqrt(column_bytes // 16)))
+    filling = 3 * gpu.multiprocessors // 2 // config.tiles(problem.outers, problem.inners)
+    return config, max(1, min(16384 // inner, max(math.isqrt(column_bytes // 16), min(64, filling))))
 
 
 def _plan_two_reads(problem: Problem, gpu: Gpu) -> Config:
