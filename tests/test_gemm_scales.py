@@ -43,9 +43,20 @@ def test_few_rows_with_blocks(kernel_device, force, tile):
 @pytest.mark.parametrize("blocks", [(GROUP, ROW), (GROUP, BLOCK), (ROW, BLOCK)], ids=str)
 def test_hopper_with_blocks(force, tile, blocks):
     force(lambda problem: gemm_config.hopper_config(*tile, problem))
-    small = [(3, 272, 640), (300, 272, 128), (77, 272, 4608), (129, 144, 144), (200, 400, 400)]
+    small = [(3, 272, 640), (300, 272, 128), (300, 272, 400), (77, 272, 4608), (129, 144, 144), (200, 400, 400)]
     for size in [*small, (5500, 3008, 384), (1280, 3600, 1296), (9000, 2048, 2048)]:
         check_scaled(*size, *blocks, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_n", [64, 128])
+@pytest.mark.parametrize("block_b", [ROW, BLOCK], ids=str)
+def test_one_band_reads_its_scales_a_step_ahead(interface, force, block_n, block_b):
+    asked = force(lambda problem: gemm_config.hopper_config(1, block_n, problem))
+    with torch.compiler.config.patch(force_disable_caches=True):
+        check_scaled(2300, 2008, 2560, GROUP, block_b, "cuda", interface(fp8.scaled_mm))
+    config = gemm_config.hopper_config(1, block_n, asked[-1])
+    assert config.wide_scales and config.stages >= 5
 
 
 @pytest.mark.gpu

@@ -66,8 +66,11 @@ def few_rows_cost(config: FewRows, problem: Problem, gpu: Gpu) -> float:
     # The widest products keep the tensor cores busy for long enough to show. So does sharing weights over a long K,
     # where the programs drift apart and each fetches them from DRAM.
     is_wide, drifts = config.block_m * config.slices > 64, 2 * config.block_m < problem.m and problem.k > 8192
-    scaling = (0.002 * config.block_n + 0.08 * is_wide / config.slices) * problem.is_grouped
-    step = rows_read(config, problem) * row * (1 + 0.03 * is_wide + 0.1 * drifts) + scaling
+    # With the fewest rows, a step's scales are a latency that a multiprocessor's programs wait for together.
+    scaling = (
+        0.08 / config.slices / waves if problem.m <= 32 else 0.002 * config.block_n + 0.08 * is_wide / config.slices
+    )
+    step = rows_read(config, problem) * row * (1 + 0.03 * is_wide + 0.1 * drifts) + scaling * problem.is_grouped
     return 2.0 + _with_dram(waves * steps * step, problem) + 1e-3 * programs + _adding_up(config, problem)
 
 

@@ -3,7 +3,7 @@
 Five roles walk the same tiles, coupled only by barriers in shared memory:
 
     one loader warp      copies 128 of K at a time into a ring of stages, by TMA
-    one fetcher warp     copies the group and block scales, if there are any
+    one fetcher warp     copies the scales, if the input has them for groups
     two multipliers      each a warp group with half of every band. They take turns at the tensor cores, scale and
                          round, and leave slabs in the outbox
     one storer           a warp group that takes the slabs through `store`, epilogue included, while the next tile is
@@ -57,7 +57,7 @@ def _run_roles(
             (_multiplier, (parts, 0, REGISTERS, sizes, SCHEDULE)),
             (_multiplier, (parts, 1, REGISTERS, sizes, SCHEDULE)),
             (loader, (a, b, parts[0], sizes, SCHEDULE)),
-            (fetcher, (parts[2], parts[1], PARTS, WIDE_SCALES, sizes, SCHEDULE)),
+            (fetcher, (parts[2], parts[1], WIDE_SCALES, sizes, SCHEDULE)),
         ],
         [4, 4, 1, 1],
         [REGISTERS, REGISTERS, 24, 24],
@@ -90,7 +90,9 @@ def hopper_gemm(
     BOX_ROWS: gl.constexpr = a.block_type.shape[0]
     ring = make_ring(a, b[0], BANDS, PARTS, STAGES)
     outbox = make_outbox(DTYPE, 64, BLOCK_N, SLOTS) if a.dtype.is_fp8() else make_outbox(DTYPE, 128, 64, SLOTS)
-    shelf = make_shelf(scaling, BANDS) if scaling[0][0] == "group" or scaling[1][0] == "group" else ()
+    # Reading ahead holds a stage for longer, and the fetcher only keeps up with it if its copies are wide.
+    READS_AHEAD: gl.constexpr = WIDE_SCALES and BANDS * PARTS == 1 and STAGES >= 5
+    shelf = make_shelf(BANDS, READS_AHEAD) if scaling[0][0] == "group" else ()
     fence_async_shared()
     wait_for_previous_kernel()
     let_next_kernel_start()

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from .gemm_common import load_by_column, load_by_row, own_span, scale_and_round
 from .gemm_hopper_outbox import hand_over, store_own_slab
 from .gemm_hopper_ring import next_turn
-from .gemm_hopper_scales import read_scales, wait_for_scales
+from .gemm_hopper_scales import block_scales, read_block_scale, read_scales, wait_for_scales
 from .gemm_hopper_schedule import slid_row, slid_weights
 
 # ptxas keeps tensor-core results above register 23. With fewer registers than this, three accumulators no longer fit
@@ -32,16 +32,39 @@ def _start_product(
 
 
 @gluon.jit
+def _step_scales(
+    shelf: gl.tuple,
+    place: gl.tensor,
+    scale_b: gl.tuple,
+    weights: gl.tuple,
+    k: gl.tensor,
+    SLAB: gl.constexpr,
+    PART: gl.constexpr,
+    MMA: gl.constexpr,
+) -> gl.tensor:
+    """What one step's product is multiplied by. ptxas waits for a read of the shelf in the middle of the next product,
+    and for a global load after it. But a global load cannot be held for a step."""
+    factor = 1.0
+    if scale_b[0] == "group":
+        factor = (
+            read_block_scale(shelf, place, MMA) if len(shelf) > 3 else gl.load(block_scales(scale_b, weights, k, PART))
+        )
+    if len(shelf) > 0:
+        factor = read_scales(shelf, place, SLAB, MMA) * factor
+    return factor
+
+
+@gluon.jit
 def _hidden(end: gl.tensor) -> gl.tensor:
     """The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and ptxas spills."""
     return end + gl.program_id(2)
 
 
 @gluon.jit
-def _sum_one_scaled_total(
+def _sum_reading_ahead(
     ring: gl.tuple,
     shelf: gl.tuple,
-    scaling: gl.tuple,
+    scale_b: gl.tuple,
     MULTIPLIER: gl.constexpr,
     span: gl.tuple,
     counters: gl.tuple,
@@ -56,7 +79,7 @@ def _sum_one_scaled_total(
     total, partial, previous = zeros, zeros, turn * 0
     mbarrier.wait(loaded.index(turn >> 1), turn & 1)
     wait_for_scales(shelf, place)
-    factor = read_scales(shelf, place, scaling, MULTIPLIER, 0, MMA)
+    factor = _step_scales(shelf, place, scale_b, (), start, MULTIPLIER, 0, MMA)
     for k in range(start, _hidden(end), 128):
         started = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
         mbarrier.arrive(consumed.index(previous >> 1), pred=k > start)
@@ -64,7 +87,7 @@ def _sum_one_scaled_total(
         next_factor = factor
         if k + 128 < end:
             wait_for_scales(shelf, place)
-            next_factor = read_scales(shelf, place, scaling, MULTIPLIER, 0, MMA)
+            next_factor = _step_scales(shelf, place, scale_b, (), k + 128, MULTIPLIER, 0, MMA)
         # Outside the branch, or the barrier that Triton puts after an arrival would move in front of the next product.
         mbarrier.wait(loaded.index(turn >> 1), turn & 1, pred=k + 128 < end)
         partial = warpgroup_mma_wait(0, (started,))
@@ -123,7 +146,7 @@ def multiply_fp8_tile(
     turn, place = counters
 
     # The first stage goes straight into the totals, unless it has scales of its own.
-    STARTS_IN_TOTALS: gl.constexpr = len(shelf) == 0
+    STARTS_IN_TOTALS: gl.constexpr = scaling[0][0] != "group" and scaling[1][0] != "group"
     first, second = partial, partial
     if STARTS_IN_TOTALS:
         mbarrier.wait(loaded.index(turn >> 1), turn & 1)
@@ -147,17 +170,17 @@ def multiply_fp8_tile(
         mbarrier.arrive(consumed.index(turn >> 1))
         turn = next_turn(turn, loaded.shape[0])
 
-    if not STARTS_IN_TOTALS and BAND + PART == 0:
-        first, turn, place = _sum_one_scaled_total(ring, shelf, scaling, MULTIPLIER, (start, end), counters, partial)
+    if len(shelf) > 3:
+        first, turn, place = _sum_reading_ahead(ring, shelf, scaling[1], MULTIPLIER, (start, end), counters, partial)
     else:
-        for _ in range(start + 128 * STARTS_IN_TOTALS, _hidden(end), 128):
+        for k in range(start + 128 * STARTS_IN_TOTALS, _hidden(end), 128):
             mbarrier.wait(loaded.index(turn >> 1), turn & 1)
-            if not STARTS_IN_TOTALS:
+            if len(shelf) > 0:
                 wait_for_scales(shelf, place)
             # Before the products, which leave shared memory little time for other reads.
-            factor = read_scales(shelf, place, scaling, MULTIPLIER, 0, MMA)
+            factor = _step_scales(shelf, place, scaling[1], weights, k, MULTIPLIER, 0, MMA)
             if BAND + PART:
-                second_factor = read_scales(shelf, place, scaling, 2 * BAND + MULTIPLIER, PART, MMA)
+                second_factor = _step_scales(shelf, place, scaling[1], weights, k, 2 * BAND + MULTIPLIER, PART, MMA)
             partial = warpgroup_mma_wait(0, (_start_product(ring, turn, 0, 0, MULTIPLIER, partial),))
             if BAND + PART:
                 first += partial * factor

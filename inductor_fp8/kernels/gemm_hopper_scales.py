@@ -3,8 +3,8 @@
 They come in *sets* for four steps of K, which are 16 bytes of a row. Where the input's are aligned they are one copy,
 the only kind that bypasses the L1. Taking a line of the L1 for each row slows the multipliers by 4%.
 
-A `shelf` has room for four sets: (the input's, the weights', barriers "loaded", barriers "consumed"). A `place` counts
-steps, and each tile starts a new set.
+A `shelf` has room for four sets: (the input's, barriers "loaded", barriers "consumed"). If the multipliers read a step
+ahead, it has the weight's too, as a fourth entry. A `place` counts steps, and each tile starts a new set.
 """
 
 from triton.experimental import gluon
@@ -22,19 +22,20 @@ _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def make_shelf(scaling: gl.tuple, BANDS: gl.constexpr) -> gl.tuple:
-    ROWS: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    inputs = gl.allocate_shared_memory(gl.float32, [8 * BANDS, 64, 4], ROWS) if scaling[0][0] == "group" else ()
-    weights = gl.allocate_shared_memory(gl.float32, [8, 4], _FLAT) if scaling[1][0] == "group" else ()
-    return inputs, weights, make_barriers(4, 32), make_barriers(4, 2)
+def make_shelf(BANDS: gl.constexpr, READS_AHEAD: gl.constexpr) -> gl.tuple:
+    sets = gl.allocate_shared_memory(gl.float32, [8 * BANDS, 64, 4], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    shelf: gl.tuple = sets, make_barriers(4, 32), make_barriers(4, 2)
+    if READS_AHEAD:
+        shelf += (gl.allocate_shared_memory(gl.float32, [4, 4], _FLAT),)
+    return shelf
 
 
 @gluon.jit
 def wait_for_scales(shelf: gl.tuple, place: gl.tensor) -> None:
     """At the start of a set, which is also when the one before it is given back."""
     if place & 3 == 0:
-        mbarrier.arrive(shelf[3].index((place >> 2) + 3 & 3))
-        mbarrier.wait(shelf[2].index(place >> 2 & 3), place >> 4 & 1)
+        mbarrier.arrive(shelf[2].index((place >> 2) + 3 & 3))
+        mbarrier.wait(shelf[1].index(place >> 2 & 3), place >> 4 & 1)
 
 
 @gluon.jit
@@ -43,55 +44,33 @@ def _word(sets: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memo
 
 
 @gluon.jit
-def _read_column(sets: gl.shared_memory_descriptor, first: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+def read_scales(shelf: gl.tuple, place: gl.tensor, SLAB: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Those of the tile's SLAB-th 64 rows, as a column."""
+    first = 1024 * SLAB + 64 * (place & 12) + (place & 3)
     if _CAN_GATHER:
-        words = reinterpret(sets, gl.float32, [sets.numel], _FLAT)
+        words = reinterpret(shelf[0], gl.float32, [shelf[0].numel], _FLAT)
         scales = words.gather(first + 4 * gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), 0)[:, None]
     else:  # a slice cannot start at a variable, but a view can
-        scales = reinterpret(_word(sets, first), gl.float32, [64, 4], sets.layout).slice(0, 1, 1).load(LAYOUT)
+        scales = reinterpret(_word(shelf[0], first), gl.float32, [64, 4], shelf[0].layout).slice(0, 1, 1).load(LAYOUT)
     return scales
 
 
 @gluon.jit
-def read_scales(
-    shelf: gl.tuple, place: gl.tensor, scaling: gl.tuple, SLAB: gl.constexpr, PART: gl.constexpr, LAYOUT: gl.constexpr
-) -> gl.tensor:
-    """What one step's product of the tile's SLAB-th 64 rows and its PART-th weight is multiplied by."""
-    factor = 1.0
-    if scaling[1][0] == "group":
-        factor = _word(shelf[1], 16 * PART + (place & 15)).load(gl.SliceLayout(1, LAYOUT))[:, None]
-    if scaling[0][0] == "group":
-        factor = _read_column(shelf[0], 1024 * SLAB + 64 * (place & 12) + (place & 3), LAYOUT) * factor
-    return factor
+def read_block_scale(shelf: gl.tuple, place: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return _word(shelf[3], place & 15).load(gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @gluon.jit
-def _fetch_input_scales(
-    scale: gl.tuple,
-    target: gl.shared_memory_descriptor,
-    sizes: gl.tuple,
-    row: gl.tensor,
-    span: gl.tuple,
-    IS_WIDE: gl.constexpr,
-) -> None:
-    """For the slab that starts at `row`. `span` is where the set starts in K, and where K ends."""
-    EACH: gl.constexpr = 4 if IS_WIDE else 1
-    LANES: gl.constexpr = gl.BlockedLayout([1, EACH], [8 * EACH, 4 // EACH], [1, 1], [1, 0])
-    steps = gl.arange(0, 4, gl.SliceLayout(0, LANES))[None, :]
-    rows = (slid_row(row, sizes) + gl.arange(0, 64, gl.SliceLayout(1, LANES)))[:, None]
-    if IS_WIDE:
-        pointers = gl.multiple_of(group_scales(scale, 0, rows, span[0]) + steps, [16, 16])
-        _async_load(target, pointers, rows < sizes[0], ".cg")
-    else:
-        starts = span[0] + 128 * steps
-        _async_load(target, group_scales(scale, 0, rows, starts), (rows < sizes[0]) & (starts < span[1]))
+def block_scales(scale_b: gl.tuple, weights: gl.tuple, k: gl.tensor, PART: gl.constexpr) -> gl.tensor:
+    """Pointers, for the tile's `slid_weights`. A tile lies in one block of each weight."""
+    layer, first, width, _ = weights
+    return group_scales(scale_b, layer + PART, gl.minimum(first, width - 1), k)
 
 
 @gluon.jit
 def _fetch_tile(
     scaling: gl.tuple,
     shelf: gl.tuple,
-    PARTS: gl.constexpr,
     IS_WIDE: gl.constexpr,
     sizes: gl.tuple,
     row: gl.tensor,
@@ -101,30 +80,32 @@ def _fetch_tile(
     is_last: gl.tensor,
     BANDS: gl.constexpr,
 ) -> gl.tuple:
-    inputs, weights, loaded, consumed = shelf
-    count = counters[0]
+    sets, loaded, consumed = shelf[0], shelf[1], shelf[2]
+    EACH: gl.constexpr = 4 if IS_WIDE else 1
+    LANES: gl.constexpr = gl.BlockedLayout([1, EACH], [8 * EACH, 4 // EACH], [1, 1], [1, 0])
+    count, steps = counters[0], gl.arange(0, 4, gl.SliceLayout(0, LANES))[None, :]
     start, end = own_span(sizes[2], 128, sizes[4])
     for k in range(start, end, 512):
         # The multipliers begin by giving back a set that never was, so the last slot is a phase ahead.
         mbarrier.wait(consumed.index(count & 3), ((count + 1) >> 2 & 1) ^ 1)
-        if scaling[1][0] == "group":  # a tile lies in one block of each weight
-            layer, first, width, _ = slid_weights(col, sizes)
-            starts = k + 128 * gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
-            for part in gl.static_range(PARTS):
-                pointers = group_scales(scaling[1], layer + part, gl.minimum(first, width - 1), starts)
-                _async_load(weights.index(4 * part + (count & 3)), pointers, starts < end)
-        if scaling[0][0] == "group":
-            for slab in range(2 * BANDS + gl.program_id(2)):  # the id is 0. Unrolled, the addresses would spill
-                target = inputs.index(4 * slab + (count & 3))
-                _fetch_input_scales(scaling[0], target, sizes, row + 64 * slab, (k, end), IS_WIDE)
+        if len(shelf) > 3 and scaling[1][0] == "group":
+            ks = k + 128 * gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
+            _async_load(shelf[3].index(count & 3), block_scales(scaling[1], slid_weights(col, sizes), ks, 0), ks < end)
+        for slab in range(2 * BANDS + gl.program_id(2)):  # the id is 0. Unrolled, the addresses would spill
+            rows = (slid_row(row + 64 * slab, sizes) + gl.arange(0, 64, gl.SliceLayout(1, LANES)))[:, None]
+            target = sets.index(4 * slab + (count & 3))
+            if IS_WIDE:
+                pointers = gl.multiple_of(group_scales(scaling[0], 0, rows, k) + steps, [16, 16])
+                _async_load(target, pointers, rows < sizes[0], ".cg")
+            else:
+                starts = k + 128 * steps
+                _async_load(target, group_scales(scaling[0], 0, rows, starts), (rows < sizes[0]) & (starts < end))
         async_copy.mbarrier_arrive(loaded.index(count & 3), increment_count=False)
         count += 1
     return count, counters[1]
 
 
 @gluon.jit
-def fetcher(
-    scaling: gl.tuple, shelf: gl.tuple, PARTS: gl.constexpr, IS_WIDE: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple
-) -> None:
+def fetcher(scaling: gl.tuple, shelf: gl.tuple, IS_WIDE: gl.constexpr, sizes: gl.tuple, SCHEDULE: gl.tuple) -> None:
     if len(shelf) > 0:
-        for_each_tile(_fetch_tile, (scaling, shelf, PARTS, IS_WIDE), sizes, *SCHEDULE)
+        for_each_tile(_fetch_tile, (scaling, shelf, IS_WIDE), sizes, *SCHEDULE)

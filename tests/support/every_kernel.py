@@ -93,7 +93,7 @@ CALLS = {
     "hopper, narrow": lambda: _product(1001, 1000, 2064),
     "grouped, blocks": lambda: _product(2433, 2008, 656, GROUP, BLOCK),
     "grouped, aligned scales": lambda: _product(2433, 2008, 1024, GROUP, BLOCK),
-    "grouped, one band": lambda: _product(1001, 1000, 2176, GROUP, BLOCK),
+    "grouped, one band": lambda: _product(1001, 1000, 2560, GROUP, BLOCK),
     "grouped, gated": lambda: _gated(1153, 1936, 640),
     "few rows, rows": lambda: _product(13, 1000, 2064),
     "few rows, blocks": lambda: _product(13, 1000, 656, GROUP, BLOCK),
