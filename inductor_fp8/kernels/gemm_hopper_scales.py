@@ -24,10 +24,9 @@ _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 @gluon.jit
 def make_shelf(BANDS: gl.constexpr, READS_AHEAD: gl.constexpr) -> gl.tuple:
     sets = gl.allocate_shared_memory(gl.float32, [8 * BANDS, 64, 4], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    shelf: gl.tuple = sets, make_barriers(4, 32), make_barriers(4, 2)
-    if READS_AHEAD:
-        shelf += (gl.allocate_shared_memory(gl.float32, [4, 4], _FLAT),)
-    return shelf
+    shelf = sets, make_barriers(4, 32), make_barriers(4, 2)  # with an annotation, Triton would evaluate this twice
+    weights = (gl.allocate_shared_memory(gl.float32, [4, 4], _FLAT),) if READS_AHEAD else ()
+    return shelf + weights
 
 
 @gluon.jit

@@ -50,6 +50,19 @@ def test_hopper(compiled, monkeypatch, tile, dtype, is_heavy):
     assert code.count("WARPGROUP.DEPBAR") <= code.count("QGMMA") // 4
 
 
+@pytest.mark.parametrize("tile", gemm_config.HOPPER_TILES, ids=str)
+def test_only_one_band_gets_its_block_scales_through_shared_memory(compiled, monkeypatch, tile):
+    configs = []
+    monkeypatch.setattr(
+        gemm_plan, "plan", lambda problem, gpu: configs.append(gemm_config.hopper_config(*tile, problem)) or configs[-1]
+    )
+    (a, scale_a), (b, scale_b) = ((torch.empty(256, 1024, dtype=E4M3), torch.empty(rows, 8)) for rows in (256, 2))
+    fp8.scaled_mm(a, b, scale_a, scale_b, block_a=(1, 128), block_b=(128, 128))
+    code = compiled[0].asm["ttgir"]
+    assert ("memdesc<4x4xf32" in code) == (tile[0] == 1)
+    assert code.count("ttng.init_barrier") == 2 * configs[0].stages + 4 * configs[0].slots + 8, "none is made twice"
+
+
 @pytest.mark.parametrize("tile", gemm_config.FEW_ROWS_TILES, ids=str)
 def test_few_rows(compiled, monkeypatch, tile):
     monkeypatch.setattr(gemm_plan, "plan", lambda problem, gpu: gemm_config.few_rows_config(*tile, problem, gpu))
