@@ -47,6 +47,10 @@ def test_the_input_comes_in_half_bands_where_a_whole_one_might_not_fit():
     assert input_box_rows(large._replace(m=127)) == input_box_rows(large._replace(is_static=False)) == 64
 
 
+def test_a_partial_band_does_not_fill_the_gpu_with_narrow_tiles():
+    assert plan(problem(90, 8000, 4688), H100).block_n == 128
+
+
 def test_a_dynamic_plan_can_share_one_launch():
     for m, n, k in itertools.product((2, 64, 65, 8192), (8, 768, 4096, 50000), (16, 4096)):
         limits, configs = zip(*plan_dynamic(problem(m, n, k), H100), strict=True)

@@ -39,6 +39,8 @@ def hopper_cost(config: Hopper, problem: Problem, gpu: Gpu) -> float:
     together = min(config.bands, bands_each, ceil_div(problem.m, 128))
     busy = min(1, bands * config.splits / gpu.multiprocessors / together)
     row = 0.0015 * (1 + 0.4 * lines + 0.34 * sectors) * (0.62 + 0.38 * busy)
+    if config.block_n == 64 and problem.m < 128 and busy > 0.75:
+        row *= 1.2  # the programs drift apart, and so no longer share their requests to the L2
     width = config.block_n * problem.parts
     one_band = max(0.05 + 0.002 * width, (128 + width) * row)
     if problem.is_weight_only:
