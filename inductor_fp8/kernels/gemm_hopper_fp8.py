@@ -14,6 +14,7 @@ from .gemm_hopper_outbox import hand_over, store_own_slab
 from .gemm_hopper_ring import next_turn
 from .gemm_hopper_scales import block_scales, read_block_scale, read_scales, wait_for_scales
 from .gemm_hopper_schedule import slid_row, slid_weights
+from .intrinsics import hide_constant
 
 # ptxas keeps tensor-core results above register 23. With fewer registers than this, three accumulators no longer fit
 # there, and it spills.
@@ -55,12 +56,6 @@ def _step_scales(
 
 
 @gluon.jit
-def _hidden(end: gl.tensor) -> gl.tensor:
-    """The program id is 0, and hides a constant K: a loop that is seen to turn once is flattened, and ptxas spills."""
-    return end + gl.program_id(2)
-
-
-@gluon.jit
 def _sum_reading_ahead(
     ring: gl.tuple,
     shelf: gl.tuple,
@@ -76,11 +71,12 @@ def _sum_reading_ahead(
     MMA: gl.constexpr = zeros.type.layout
     start, end = span
     turn, place = counters
-    total, partial, previous = zeros, zeros, turn * 0
+    total, partial = zeros, zeros
+    previous = turn * 0  # not `turn`: Triton would see no change in the loop, and release the same stage for ever
     mbarrier.wait(loaded.index(turn >> 1), turn & 1)
     wait_for_scales(shelf, place)
     factor = _step_scales(shelf, place, scale_b, (), start, MULTIPLIER, 0, MMA)
-    for k in range(start, _hidden(end), 128):
+    for k in range(start, hide_constant(end), 128):
         started = _start_product(ring, turn, 0, 0, MULTIPLIER, partial)
         mbarrier.arrive(consumed.index(previous >> 1), pred=k > start)
         previous, turn, place = turn, next_turn(turn, loaded.shape[0]), place + 1
@@ -173,7 +169,7 @@ def multiply_fp8_tile(
     if len(shelf) > 3:
         first, turn, place = _sum_reading_ahead(ring, shelf, scaling[1], MULTIPLIER, (start, end), counters, partial)
     else:
-        for k in range(start + 128 * STARTS_IN_TOTALS, _hidden(end), 128):
+        for k in range(start + 128 * STARTS_IN_TOTALS, hide_constant(end), 128):
             mbarrier.wait(loaded.index(turn >> 1), turn & 1)
             if len(shelf) > 0:
                 wait_for_scales(shelf, place)

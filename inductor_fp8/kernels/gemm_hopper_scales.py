@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from .gemm_common import group_scales, own_span
 from .gemm_hopper_ring import make_barriers, reinterpret
 from .gemm_hopper_schedule import for_each_tile, slid_row, slid_weights
+from .intrinsics import hide_constant
 
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # Triton 3.9's name
 _CAN_GATHER = gl.constexpr(hasattr(gl.shared_memory_descriptor, "gather"))
@@ -90,7 +91,7 @@ def _fetch_tile(
         if len(shelf) > 3 and scaling[1][0] == "group":
             ks = k + 128 * gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
             _async_load(shelf[3].index(count & 3), block_scales(scaling[1], slid_weights(col, sizes), ks, 0), ks < end)
-        for slab in range(2 * BANDS + gl.program_id(2)):  # the id is 0. Unrolled, the addresses would spill
+        for slab in range(hide_constant(2 * BANDS)):
             rows = (slid_row(row + 64 * slab, sizes) + gl.arange(0, 64, gl.SliceLayout(1, LANES)))[:, None]
             target = sets.index(4 * slab + (count & 3))
             if IS_WIDE:

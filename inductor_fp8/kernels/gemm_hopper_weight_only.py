@@ -13,7 +13,7 @@ from .gemm_common import load_by_column, own_span
 from .gemm_hopper_outbox import hand_over
 from .gemm_hopper_ring import next_turn
 from .gemm_hopper_schedule import slid_weights
-from .intrinsics import widen_fp8
+from .intrinsics import hide_constant, widen_fp8
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
 
@@ -71,7 +71,7 @@ def multiply_16_bit_tile(
     start, end = own_span(sizes[2], 128, sizes[4])
     turn, zeros = counters[0], gl.zeros((64, 128), gl.float32, _MMA)
     totals = (zeros, zeros) if BANDS == 2 else (zeros,)
-    for _ in range(start, end + gl.program_id(2), 128):  # as in `multiply_fp8_tile`, this hides a constant K
+    for _ in range(start, hide_constant(end), 128):
         turn, totals = _step(ring, turn, totals, MULTIPLIER)
     for band in gl.static_range(BANDS):
         slab = gl.fma(totals[band], scale[:, None], bias[:, None]).to(outbox[0].dtype)

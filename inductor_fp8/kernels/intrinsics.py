@@ -27,6 +27,12 @@ def let_next_kernel_start() -> None:
 
 
 @triton.jit
+def hide_constant(bound: tl.tensor) -> tl.tensor:
+    """Adds a program id that is 0. A loop with a known bound is unrolled or flattened, and then ptxas spills."""
+    return bound + tl.program_id(2)
+
+
+@triton.jit
 def take_turn(OVERLAPS: tl.constexpr) -> None:
     """The first line of a kernel that may be launched to overlap."""
     if OVERLAPS:
